@@ -26,6 +26,7 @@ class Tones:
     """Cuts of 2 to 4 s: tones in a fixed cycle, each labelled with its number."""
 
     fingerprint = "tones"
+    fixed_shapes = ()
 
     def __init__(self, cuts: int, config: PretrainConfig) -> None:
         self.config, self.samples = config, (100 + np.arange(cuts) % 100) * FRAME_HOP
@@ -64,13 +65,22 @@ class GeneratedPretraining(Pretraining):
         return {}
 
 
-def command(exp_dir: str, *flags: str) -> list[str]:
-    """The arguments of Python that train `tiny` on small batches of tones."""
+def arguments(exp_dir: str, *flags: str) -> list[str]:
+    """They train `tiny` on small batches of tones."""
     run = ["--preset=tiny", "--max-duration=4", "--manifest-dir=unused", f"--exp-dir={exp_dir}"]
-    return ["-m", "benchmarks.generated_run", *run, *flags]
+    return [*run, *flags]
+
+
+def command(exp_dir: str, *flags: str) -> list[str]:
+    """The same, as the arguments of Python."""
+    return ["-m", "benchmarks.generated_run", *arguments(exp_dir, *flags)]
+
+
+def main(argv: list[str]) -> int:
+    config = parse(PretrainConfig, argv, prog="generated_run", description=__doc__)
+    return train(GeneratedPretraining(config), config.training)
 
 
 if __name__ == "__main__":
     tune_allocator()
-    config = parse(PretrainConfig, sys.argv[1:], prog="generated_run", description=__doc__)
-    sys.exit(train(GeneratedPretraining(config), config.training))
+    sys.exit(main(sys.argv[1:]))

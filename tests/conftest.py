@@ -11,6 +11,10 @@ torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--without-gpu", action="store_true", help="run tests/gpu on the CPU")
+
+
 @pytest.fixture(autouse=True)
 def seeded_torch():
     torch.manual_seed(0)

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -6,6 +8,7 @@ from hypothesis import strategies as st
 from ziphubert.data.batching import BatchConfig, MaskConfig
 from ziphubert.data.masks import channel_mask, frame_mask
 from ziphubert.data.plan import Planner, batch_lengths
+from ziphubert.data.shapes import choose_lengths, round_down
 
 
 def batches(epoch):
@@ -72,3 +75,29 @@ def test_channel_masks_may_be_empty():
     counts = channel_mask(np.random.default_rng(0), 1000, 192, config).sum(1)
     assert set(counts) == {0, 10}
     assert (counts > 0).mean() == pytest.approx(0.02 * 192 / 10, abs=0.05)
+
+
+@given(st.lists(st.integers(1, 400), min_size=1, max_size=9), st.integers(1, 4))
+def test_no_other_lengths_keep_more_audio(sizes, count):
+    def kept(lengths):
+        return round_down(np.array(sizes), np.array(lengths)).sum()
+
+    shortest, *others = sorted(set(sizes))
+    choices = itertools.combinations(others, min(count - 1, len(others)))
+    lengths = choose_lengths(np.array(sizes), count)
+    assert len(lengths) <= count
+    assert lengths[0] == shortest
+    assert kept(lengths) == max(kept([shortest, *choice]) for choice in choices)
+
+
+@given(st.lists(st.integers(400, 160000), min_size=1, max_size=200), st.integers(1, 5))
+def test_with_few_sizes_all_batches_but_one_have_one_of_their_shapes(sizes, count):
+    lengths = choose_lengths(np.array(sizes), count)
+    cropped = round_down(np.array(sizes), lengths)
+    assert (cropped <= sizes).all()
+    planner = Planner(np.arange(len(sizes)), cropped, BatchConfig(30), seed=1, few_sizes=True)
+    epoch = planner.epoch(1)
+    assert sorted(cut for batch in batches(epoch) for cut in batch) == list(range(len(sizes)))
+    rows, shortest = batch_lengths(epoch, cropped, np.minimum)
+    assert (rows * shortest <= 30 * 16000).all()
+    assert (rows != 30 * 16000 // shortest).sum() <= 1

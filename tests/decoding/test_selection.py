@@ -24,7 +24,7 @@ def write_run(
         for name, reason in files.items():
             content = {"task": "finetune", "settings": {"average_period": period}, "assets": {}}
             content["progress"] = {"step": step, "epoch": step // 10 + 1, "offset": step % 10}
-            content |= {"model": weights, "model_avg": average.mean, "reason": reason}
+            content |= {"model": weights, "model_avg": average.state_dict(), "reason": reason}
             archive.save(folder / name, "checkpoint", content)
     return folder
 

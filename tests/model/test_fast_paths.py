@@ -22,6 +22,8 @@ from ziphubert.train.precision import autocast
 from ziphubert.train.pretraining import masked_batch
 from ziphubert.train.probes import front_end_peaks
 
+pytestmark = pytest.mark.gpu
+
 seeds = st.integers(0, 2**31)
 blocks = st.lists(
     st.tuples(st.integers(4, 7), st.integers(1, 5), st.integers(1, 3)), min_size=1, max_size=5
@@ -93,7 +95,9 @@ def test_closed_form_balancer_and_whiten_ignore_padding(seed, with_padding):
     seen_grad = torch.cat([grad, torch.zeros(len(seen) - 40, 12)])
 
     bounds = (0.4, 0.6), (0.5, 2.0)
-    balanced = gradients.balance(seen, seen_grad, valid, *bounds)
+    balanced = gradients.balance(
+        seen, seen_grad, valid, gradients.balancer_bounds(*sum(bounds, ()))
+    )
     whitened, metric = gradients.whiten(seen, seen_grad, valid, 3, 1.0, 0.025)
     expected, expected_metric = plain.whiten(x, grad, 3, 0.025)
     assert error(balanced[:40], plain.balance(x, grad, *bounds)) < 1e-5
@@ -106,7 +110,8 @@ def test_closed_form_balancer_and_whiten_ignore_padding(seed, with_padding):
 @pytest.mark.parametrize("value", [0.0, 1e-12, 3.0, -1e4])
 def test_regularisers_stay_finite_on_constant_input(value):
     x, grad = torch.full((30, 8), value), torch.randn(30, 8)
-    assert gradients.balance(x, grad, None, (0.45, 0.55), (0.2, 4.0)).isfinite().all()
+    bounds = gradients.balancer_bounds(0.45, 0.55, 0.2, 4.0)
+    assert gradients.balance(x, grad, None, bounds).isfinite().all()
     assert gradients.whiten(x, grad, None, 2, 1.0, 0.01)[0].isfinite().all()
 
 

@@ -10,10 +10,13 @@ from golden import DEVICE, OUTPUTS, REGULARISERS, error
 from ziphubert.data.crops import frame_labels
 from ziphubert.model.attention import position_offsets, position_table
 from ziphubert.model.config import FrontEndConfig
+from ziphubert.model.draws import HostDraws
 from ziphubert.model.front_end import standardise
 from ziphubert.model.primitives import SWOOSH_L, SWOOSH_R
 from ziphubert.model.regularisers import Regularisers
-from ziphubert.model.sites import Balancer, Context, Draws, Limiter, ScorePenalty, Whiten
+from ziphubert.model.sites import Balancer, Context, Limiter, ScorePenalty, Whiten
+
+pytestmark = pytest.mark.gpu
 
 SETS = ["tiny", "tiny_ln"]
 
@@ -154,14 +157,14 @@ CASES = [(kind, case) for kind, cases in golden.facts("regularisers").items() fo
 def test_single_regularisers(kind, case):
     given, site = golden.tensors("regularisers"), SITES[kind](case)
     x, grad_out, grad_in = (given[f"{case['name']}.{key}"] for key in ("x", "grad_out", "grad_in"))
-    draws = Draws(0.0, {site}, {}, torch.Generator(), 1.0, {})
+    draws = HostDraws(0.0, {site}, {}, None, 1.0)
     output = site(x.requires_grad_(), Context(draws))
     assert torch.equal(output, x)
     output.backward(grad_out)
     assert error(x.grad, grad_in) < REGULARISERS
     assert torch.equal(x.grad, grad_out) != case.get("changes_gradient", True)
     if kind == "whiten":
-        assert error(draws.whitening[site], case["metric"]) < REGULARISERS
+        assert error(draws.metrics[site], case["metric"]) < REGULARISERS
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ from multiprocessing import active_children
 from pathlib import Path
 
 import torch
-from benchmarks import chaos, gpu_check
+from benchmarks import chaos
 
 import runs
 from ziphubert.cli.arguments import parse
@@ -87,7 +87,3 @@ def test_the_slurm_script_stops_the_run_before_its_limit_and_requeues(corpus, tm
     )
     assert "Resuming from" in runs.logs(exp)
     assert not (tmp_path / "asked").exists()
-
-
-def test_the_training_run_of_the_gpu_check_learns():
-    assert gpu_check.learns("float32")

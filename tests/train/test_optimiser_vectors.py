@@ -10,6 +10,8 @@ from ziphubert.train.averaging import RunningAverage, interval_average, plain_me
 from ziphubert.train.config import Eden
 from ziphubert.train.scaled_adam import ScaledAdam
 
+pytestmark = pytest.mark.gpu
+
 ABOUT = golden.facts("scaled_adam")
 
 
@@ -81,9 +83,9 @@ def test_averages():
         weights = {name: given[f"params.{name}"][step - 1] for name in names}
         average.update(weights, step)
         if step % period == 0:
-            check(average.mean, f"avg_after{step}")
+            check(average.state_dict(), f"avg_after{step}")
         if step in about["checkpoints_at"]:
-            saved[step] = {name: mean.clone() for name, mean in average.mean.items()}
+            saved[step] = {name: mean.clone() for name, mean in average.state_dict().items()}
             models.append(weights)
     for a, b in about["intervals"]:
         check(interval_average(saved[a], a, saved[b], b, period), f"interval{a}_{b}")

@@ -26,6 +26,13 @@ class CropConfig:
     )
     max_sample_size: int = setting(250000, "longest crop, in samples", low=1, change="epoch")
     random_crop: bool = setting(True, "crop at a random frame, not at the start", change="epoch")
+    batch_shapes: int | None = setting(
+        None,
+        "crop all batches to this many shapes, for --compile (default: any number)",
+        low=1,
+        high=16,
+        change="epoch",
+    )
 
 
 @dataclass(frozen=True)

@@ -39,11 +39,25 @@ class Planner:
     `sizes` are the samples that each of `cuts` takes up in a batch. Buckets hold equal shares of
     the audio. Cuts are shuffled within them, and what does not fill a batch joins the next bucket,
     so every epoch has the same number of batches and uses each cut once.
+
+    With `few_sizes` each size is a bucket, the longest first. What is left of one is then cropped
+    to the next, so all batches but the incomplete one have one of as many shapes.
     """
 
-    def __init__(self, cuts: np.ndarray, sizes: np.ndarray, config: BatchConfig, seed: int) -> None:
+    def __init__(
+        self,
+        cuts: np.ndarray,
+        sizes: np.ndarray,
+        config: BatchConfig,
+        seed: int,
+        *,
+        few_sizes: bool = False,
+    ) -> None:
         self.config, self.seed = config, seed
-        bucket = _buckets(sizes, config.num_buckets if config.bucketing_sampler else 1)
+        if few_sizes:
+            bucket = np.searchsorted(-np.unique(sizes)[::-1], -sizes).astype(np.int16)
+        else:
+            bucket = _buckets(sizes, config.num_buckets if config.bucketing_sampler else 1)
         by_bucket = np.argsort(bucket, kind="stable")
         self._cuts = cuts.astype(np.int32)[by_bucket]
         counts = np.bincount(bucket)
@@ -51,14 +65,18 @@ class Planner:
         longest = np.maximum.reduceat(sizes[by_bucket], self._ends - counts[counts > 0])
 
         bounds = [np.zeros(1, dtype=np.int64)]
-        budget, done = int(config.max_duration * SAMPLE_RATE), 0
+        done = 0
         for end, size in zip(self._ends, longest, strict=True):
-            rows = max(1, budget // int(size))
+            rows = self.rows(int(size))
             bounds.append(np.arange(done + rows, end + 1, rows))
             done += rows * len(bounds[-1])
         if done < len(cuts) and not config.drop_last:
             bounds.append(np.array([len(cuts)]))
         self._bounds = np.concatenate(bounds)
+
+    def rows(self, size: int) -> int:
+        """Of a full batch."""
+        return max(1, int(self.config.max_duration * SAMPLE_RATE) // size)
 
     def __len__(self) -> int:
         return len(self._bounds) - 1

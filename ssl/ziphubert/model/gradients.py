@@ -5,14 +5,19 @@ frames and 0 in padding, or None when there is no padding. Nothing here waits fo
 """
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 TINY = 1e-20
 BALANCER_STRENGTH = 0.04
+RMS_OVER_MAGNITUDE = 1.25331413732
 SCORE_LIMIT = 25.0
 SCORE_PENALTY = 1e-4
+
+Number = Tensor | float  # the numbers of one call are all of one kind
 
 
 def _frame_mean(x: Tensor, valid: Tensor | None) -> Tensor:
@@ -24,18 +29,20 @@ def _mean_over_deviation(positive: float) -> float:
     return 0.8139535143 * 0.5 * math.log((2 * positive + 1e-10) / (2 - 2 * positive + 1e-10))
 
 
-def _side(x: Tensor, low: float, high: float) -> Tensor:
+def _side(x: Tensor, low: Any, high: Any) -> Tensor:
     """−1 below the interval, 0 within it and +1 above."""
     return (x - x.clamp(low, high)).sign()
 
 
-def balance(
-    x: Tensor,
-    grad: Tensor,
-    valid: Tensor | None,
-    positive: tuple[float, float],
-    magnitude: tuple[float, float],
-) -> Tensor:
+def balancer_bounds(
+    min_positive: float, max_positive: float, min_abs: float, max_abs: float
+) -> tuple[float, ...]:
+    """The same bounds for a Gaussian's mean/deviation, and for its RMS."""
+    ratios = map(_mean_over_deviation, (min_positive, max_positive))
+    return *ratios, RMS_OVER_MAGNITUDE * min_abs, RMS_OVER_MAGNITUDE * max_abs
+
+
+def balance(x: Tensor, grad: Tensor, valid: Tensor | None, bounds: Sequence[Number]) -> Tensor:
     """Push each channel's share of positive values and mean magnitude into their bounds."""
     x, grad = x.float(), grad.float()
     mean = _frame_mean(x, valid)
@@ -44,8 +51,7 @@ def balance(
     square = variance + mean.square()
     deviation = variance.clamp(min=TINY).sqrt()
     ratio = mean / deviation
-    ratio_side = _side(ratio, *map(_mean_over_deviation, positive))
-    rms_side = _side(square.sqrt() / 1.25331413732, *magnitude)
+    ratio_side, rms_side = _side(ratio, *bounds[:2]), _side(square.sqrt(), *bounds[2:])
 
     # The push is affine in x, so its size follows from the moments, with no further pass.
     # It is written in x/deviation, which keeps every term within float32 for a flat channel.
@@ -54,12 +60,11 @@ def balance(
     slope = rms_term * deviation - ratio_side * torch.where(variance > TINY, ratio / deviation, 0)
     size = torch.hypot(offset, slope * variance.sqrt() / deviation)
     gain = BALANCER_STRENGTH / size.clamp(min=TINY)
-    push = torch.addcmul(offset * gain, centred, slope * gain / deviation, out=centred)
-    return torch.addcmul(grad, push, grad.abs(), out=push)
+    return centred.mul_(slope * gain / deviation).add_(offset * gain).mul_(grad.abs()).add_(grad)
 
 
 def whiten(
-    x: Tensor, grad: Tensor, valid: Tensor | None, groups: int, limit: float, strength: float
+    x: Tensor, grad: Tensor, valid: Tensor | None, groups: int, limit: Number, strength: float
 ) -> tuple[Tensor, Tensor]:
     """Push the covariance towards the identity if it is too far off; also return that metric."""
     product_dtype = x.dtype if x.dtype == torch.bfloat16 else torch.float32  # float16 overflows
@@ -73,7 +78,7 @@ def whiten(
     trace = covariance.diagonal(dim1=1, dim2=2).mean()
     covariance /= (trace.square() + TINY).sqrt()
     metric = covariance.square().sum() / x.shape[1]
-    if x.is_cpu and not torch.compiler.is_compiling() and metric < limit:
+    if not torch.compiler.is_compiling() and x.is_cpu and metric < limit:
         return grad, metric
 
     covariance.diagonal(dim1=1, dim2=2).sub_(metric)
@@ -83,11 +88,11 @@ def whiten(
     return push.mul_(gain).add_(grad), metric
 
 
-def penalise_scores(scores: Tensor, grad: Tensor, loss_factor: Tensor | float) -> Tensor:
+def penalise_scores(scores: Tensor, grad: Tensor, loss_factor: Number) -> Tensor:
     """Pull large attention scores back. The pull is absolute, so it carries the loss's factor."""
     return grad + _side(scores, -SCORE_LIMIT, SCORE_LIMIT).float() * (SCORE_PENALTY * loss_factor)
 
 
-def limit(parameter: Tensor, grad: Tensor, low: float, high: float) -> Tensor:
+def limit(parameter: Tensor, grad: Tensor, low: Number, high: Number) -> Tensor:
     """Reverse the gradient where it would move a parameter further out of its bounds."""
     return torch.where(_side(parameter, low, high) * grad < 0, -grad, grad)

@@ -5,10 +5,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ziphubert.model.config import EncoderConfig
+from ziphubert.model.draws import Draws
 from ziphubert.model.head_config import DECODER_GROUP, HeadConfig
 from ziphubert.model.hubert import SpeechEncoder
 from ziphubert.model.primitives import ScaledLinear, valid_frames
-from ziphubert.model.sites import Balancer, Context, Draws
+from ziphubert.model.sites import Balancer, Context
 
 BLANK = 0
 CTC_DROPOUT = 0.1

@@ -7,11 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ziphubert.model.config import EncoderConfig, PredictionConfig
+from ziphubert.model.draws import Draws
 from ziphubert.model.front_end import EPSILON, FrontEnd, standardise
 from ziphubert.model.mel import MelFrontEnd, log_mel
 from ziphubert.model.packing import Packing, Selection
 from ziphubert.model.primitives import masked
-from ziphubert.model.sites import Draws
 from ziphubert.model.zipformer import Zipformer
 
 

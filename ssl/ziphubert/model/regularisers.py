@@ -1,17 +1,24 @@
 """Drawing all sites of a model at once, from a seed."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
 
+from ziphubert.model.draws import HostDraws, SeededDropout
 from ziphubert.model.schedules import ScheduledFloat, value_at
-from ziphubert.model.sites import Balancer, Draws, Drop, GradientSite, Whiten
+from ziphubert.model.sites import Balancer, Drop, GradientSite, Whiten
+
+
+def to_device(rows: Sequence[Sequence[float]], device: torch.device) -> Tensor:
+    """From pinned memory, a copy does not wait for the work that is queued."""
+    table = torch.tensor(rows, dtype=torch.float32, device="cpu", pin_memory=device.type == "cuda")
+    return table.to(device, non_blocking=True)
 
 
 class Regularisers:
-    """Supplies each micro-batch's `Draws`, and holds the only state that sites have.
+    """Supplies each micro-batch's draws, and holds the only state that sites have.
 
     That state, which Whiten sites are idle, belongs to one rank: it is saved, never broadcast.
     """
@@ -33,8 +40,7 @@ class Regularisers:
 
     def draw(
         self, seed: int, batch_count: float, rows: int, loss_factor: Tensor | float = 1.0
-    ) -> Draws:
-        # Gates are drawn on the host, so that a site that does not fire costs nothing.
+    ) -> HostDraws:
         host = torch.Generator().manual_seed(seed)
         coins = torch.rand(len(self.gates), generator=host).tolist()
         firing = {
@@ -44,20 +50,19 @@ class Regularisers:
         }
         generator = torch.Generator(self.device).manual_seed(seed + 1)
         keep = self._draw_drops(generator, batch_count, rows)
-        return Draws(batch_count, firing, keep, generator, loss_factor, whitening={})
+        return HostDraws(batch_count, firing, keep, SeededDropout(seed + 1), loss_factor)
 
     def _draw_drops(
         self, generator: torch.Generator, batch_count: float, rows: int
     ) -> dict[Drop, Tensor]:
         rates = [value_at(drop.rate, batch_count) for drop in self.drops]
         gains = [1 / (1 - r) if d.rescale else 1.0 for d, r in zip(self.drops, rates, strict=True)]
-        per_drop = torch.tensor([rates, gains]).to(self.device, non_blocking=True)
-        rate, gain = per_drop[:, self._drop_of_column]
+        rate, gain = to_device([rates, gains], self.device)[:, self._drop_of_column]
         coins = torch.rand(rows, 1, len(rate), generator=generator, device=self.device)
         table = coins.ge_(rate).mul_(gain)
         return dict(zip(self.drops, table.split(self._widths, dim=2), strict=True))
 
-    def stack_metrics(self, latest: dict[Whiten, Tensor]) -> Tensor:
+    def stack_metrics(self, latest: dict[GradientSite, Tensor]) -> Tensor:
         """The input of `adapt`: each Whiten site's metric, or NaN where it did not fire."""
         missing = torch.full((), math.nan, device=self.device)
         return torch.stack([latest.get(site, missing) for site in self.whitens])

@@ -1,47 +1,32 @@
 """The places in the network where training-only randomness acts.
 
-A site holds constants only. What happens at it in one micro-batch is decided by a `Draws`, and
-without one (at inference) every site is the identity.
+A site holds constants only. What happens at it in one micro-batch is decided by the draws, and
+without them (at inference) every site is the identity.
 """
 
-import math
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
-import torch
 from torch import Tensor, nn
 
 from ziphubert.model import gradients
+from ziphubert.model.gradients import Number
 from ziphubert.model.schedules import BALANCER_PROBABILITY, Scheduled, value_at
 
 
-@dataclass
-class Draws:
-    """All random choices and schedule values of one micro-batch."""
+class SiteDraws(Protocol):
+    """The random choices and schedule values that sites ask for."""
 
-    batch_count: float
-    firing: set["GradientSite"]
-    keep: dict["Drop", Tensor]  # [rows, 1, width] multipliers
-    generator: torch.Generator
-    loss_factor: Tensor | float  # what the summed loss is multiplied by before `backward`
-    whitening: dict["Whiten", Tensor]  # filled in by the backward pass
-    steps_done: float = math.inf  # outside the training loop, every warm-up is over
+    def multiplier(self, site: "Drop") -> Tensor:
+        """`[rows, 1, width]`"""
 
-    def value(self, scheduled: Scheduled) -> float:
-        return value_at(scheduled, self.batch_count)
-
-    def dropout(self, x: Tensor, rate: float) -> Tensor:
-        """Elementwise dropout. It advances the generator, so keep it out of recomputed layers."""
-        if not rate:
-            return x
-        kept = torch.rand(x.shape, generator=self.generator, device=x.device) >= rate
-        return x * kept / (1 - rate)
+    def gate(self, site: "GradientSite", x: Tensor, valid: Tensor | None) -> Tensor:
+        """`x`, with the site's adjustment in its backward pass if the site fires."""
 
 
 class Context(NamedTuple):
     """What every module needs to know about the batch besides its input."""
 
-    draws: Draws | None = None
+    draws: SiteDraws | None = None
     valid: Tensor | None = None  # [rows, frames, 1], false in padding; None without padding
 
 
@@ -51,47 +36,49 @@ class Drop(nn.Module):
     With one channel it drops whole sequences and does not rescale; wider, it is channel dropout.
     """
 
+    slot: int  # see `tensor_draws.Layout`
+
     def __init__(self, rate: Scheduled, width: int = 1, *, rescale: bool = False) -> None:
         super().__init__()
         self.rate, self.width, self.rescale = rate, width, rescale
 
     def forward(self, context: Context) -> Tensor | None:
-        return None if context.draws is None else context.draws.keep[self]
+        return None if context.draws is None else context.draws.multiplier(self)
+
+
+class Firing(NamedTuple):
+    """What a gradient site knows in the backward pass."""
+
+    x: Tensor
+    grad: Tensor
+    valid: Tensor | None
+    bounds: tuple[Number, ...]  # starts with the result of the site's `bounds`
+    loss_factor: Number  # what the summed loss is multiplied by before `backward`
+
+    def pooled(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Statistics pool the frames of all utterances."""
+        valid = None if self.valid is None else self.valid.flatten(0, -2)
+        return self.x.flatten(0, -2), self.grad.flatten(0, -2), valid
 
 
 class GradientSite(nn.Module):
     """The identity, whose backward pass changes the gradient when the site fires."""
 
     prob: Scheduled
+    slot: int  # see `tensor_draws.Layout`
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         if context.draws is None or not x.requires_grad:
             return x
-        return _Gate.apply(x, self, context)
+        return context.draws.gate(self, x, context.valid)
 
-    def adjust(self, x: Tensor, grad: Tensor, draws: Draws, valid: Tensor | None) -> Tensor:
+    def bounds(self, batch_count: float) -> tuple[float, ...]:
+        """All the numbers that change as training goes on."""
+        return ()
+
+    def adjust(self, firing: Firing) -> tuple[Tensor, Tensor | None]:
+        """The new gradient, and a metric if the site has one."""
         raise NotImplementedError
-
-
-class _Gate(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, site: GradientSite, context: Context) -> Tensor:
-        ctx.site, ctx.context = site, context
-        # The graph is the same whatever the draw; only a site that will read x keeps it alive.
-        ctx.save_for_backward(x if site in context.draws.firing else None)  # type: ignore[union-attr]
-        return x.view_as(x)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        (x,) = ctx.saved_tensors
-        if x is not None:
-            grad = ctx.site.adjust(x, grad, *ctx.context).to(grad.dtype)
-        return grad, None, None
-
-
-def _pooled(x: Tensor, grad: Tensor, valid: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Statistics pool the frames of all utterances."""
-    return x.flatten(0, -2), grad.flatten(0, -2), None if valid is None else valid.flatten(0, -2)
 
 
 class Balancer(GradientSite):
@@ -106,10 +93,12 @@ class Balancer(GradientSite):
         self.min_abs, self.max_abs = magnitude
         self.prob = prob
 
-    def adjust(self, x: Tensor, grad: Tensor, draws: Draws, valid: Tensor | None) -> Tensor:
-        positive = draws.value(self.min_positive), draws.value(self.max_positive)
-        magnitude = draws.value(self.min_abs), draws.value(self.max_abs)
-        return gradients.balance(*_pooled(x, grad, valid), positive, magnitude).view_as(grad)
+    def bounds(self, batch_count: float) -> tuple[float, ...]:
+        schedules = self.min_positive, self.max_positive, self.min_abs, self.max_abs
+        return gradients.balancer_bounds(*(value_at(each, batch_count) for each in schedules))
+
+    def adjust(self, firing: Firing) -> tuple[Tensor, None]:
+        return gradients.balance(*firing.pooled(), firing.bounds).view_as(firing.grad), None
 
 
 class Whiten(GradientSite):
@@ -122,20 +111,23 @@ class Whiten(GradientSite):
         super().__init__()
         self.whitening_limit, self.groups, self.strength = limit, groups, strength
 
-    def adjust(self, x: Tensor, grad: Tensor, draws: Draws, valid: Tensor | None) -> Tensor:
-        adjusted, draws.whitening[self] = gradients.whiten(
-            *_pooled(x, grad, valid), self.groups, draws.value(self.whitening_limit), self.strength
-        )
-        return adjusted.reshape_as(grad)
+    def bounds(self, batch_count: float) -> tuple[float, ...]:
+        return (value_at(self.whitening_limit, batch_count),)
+
+    def adjust(self, firing: Firing) -> tuple[Tensor, Tensor]:
+        limit = firing.bounds[0]
+        adjusted, metric = gradients.whiten(*firing.pooled(), self.groups, limit, self.strength)
+        return adjusted.reshape_as(firing.grad), metric
 
 
 class ScorePenalty(GradientSite):
     prob = 0.1
 
-    def adjust(self, x: Tensor, grad: Tensor, draws: Draws, valid: Tensor | None) -> Tensor:
-        if valid is not None:  # x is [rows, heads, queries, keys]
-            x = x * (valid & valid.mT)[:, None]
-        return gradients.penalise_scores(x, grad, draws.loss_factor)
+    def adjust(self, firing: Firing) -> tuple[Tensor, None]:
+        scores, valid = firing.x, firing.valid  # [rows, heads, queries, keys]
+        if valid is not None:
+            scores = scores * (valid & valid.mT)[:, None]
+        return gradients.penalise_scores(scores, firing.grad, firing.loss_factor), None
 
 
 class Limiter(GradientSite):
@@ -145,5 +137,8 @@ class Limiter(GradientSite):
         super().__init__()
         self.low, self.high = low, high
 
-    def adjust(self, x: Tensor, grad: Tensor, draws: Draws, valid: Tensor | None) -> Tensor:
-        return gradients.limit(x, grad, draws.value(self.low), self.high)
+    def bounds(self, batch_count: float) -> tuple[float, ...]:
+        return value_at(self.low, batch_count), self.high
+
+    def adjust(self, firing: Firing) -> tuple[Tensor, None]:
+        return gradients.limit(firing.x, firing.grad, *firing.bounds[:2]), None

@@ -46,12 +46,18 @@ def _widen(product: Tensor, left: _Operand, right: _Operand) -> Tensor:
 
 
 def _tap_groups(x: Tensor, weight: Tensor, stride: int) -> Iterator[tuple[Tensor, Tensor]]:
-    """Views of `x` and of the matching columns of `weight`, for up to `stride` taps at a time."""
+    """Views of `x` and of the matching columns of `weight`: `stride` taps at a time, then one.
+
+    They are plain slices, because torch.compile mishandles writes through `as_strided` or `unfold`.
+    """
     width = x.shape[1]
-    outputs = (len(x) - weight.shape[1] // width) // stride + 1
-    for number, columns in enumerate(weight.split(stride * width, dim=1)):
-        rows = x[number * stride :].as_strided((outputs, columns.shape[1]), (stride * width, 1))
-        yield rows, columns
+    kernel = weight.shape[1] // width
+    outputs, grouped = (len(x) - kernel) // stride + 1, kernel // stride * stride
+    for tap in range(0, grouped, stride):
+        rows = x[tap : tap + outputs * stride].view(outputs, stride * width)
+        yield rows, weight[:, tap * width : (tap + stride) * width]
+    for tap in range(grouped, kernel):
+        yield x[tap::stride][:outputs], weight[:, tap * width : (tap + 1) * width]
 
 
 class _GeluConv(torch.autograd.Function):

@@ -7,13 +7,18 @@ from torch.utils.checkpoint import checkpoint
 
 from ziphubert.model.attention import position_offsets, position_table
 from ziphubert.model.config import ZipformerConfig
+from ziphubert.model.draws import Draws
 from ziphubert.model.layer import Layer
 from ziphubert.model.primitives import Bypass, masked, valid_frames
 from ziphubert.model.schedules import layer_drop
-from ziphubert.model.sites import Context, Draws, Drop
+from ziphubert.model.sites import Context, Drop
 
 POSITION_DROPOUT = 0.15
 FEATURE_DROP = 0.125
+
+
+def _without_draws(layer: nn.Module, x: Tensor, table: Tensor, valid: Tensor | None) -> Tensor:
+    return layer(x, table, Context(valid=valid))
 
 
 class Stack(nn.Module):
@@ -31,17 +36,18 @@ class Stack(nn.Module):
         self, x: Tensor, lengths: Tensor | None, coins: Tensor | None, draws: Draws | None
     ) -> Tensor:
         frames = x.shape[1]
-        context = Context(draws, None if lengths is None else valid_frames(lengths, frames))
+        valid = None if lengths is None else valid_frames(lengths, frames)
         table = position_table(position_offsets(frames, x.device), self.config.pos_dim)
         if draws is not None:
             table = draws.dropout(table, POSITION_DROPOUT)
         keep = None if coins is None else self._feature_mask(coins)
         x = masked(x, keep)
+        run = _without_draws if draws is None else draws.through
         for layer in self.layers:
             if self.config.checkpoint_activations and torch.is_grad_enabled():
-                x = checkpoint(layer, x, table, context, use_reentrant=False)
+                x = checkpoint(run, layer, x, table, valid, use_reentrant=False)
             else:
-                x = layer(x, table, context)
+                x = run(layer, x, table, valid)
             x = masked(x, keep)
         return x
 

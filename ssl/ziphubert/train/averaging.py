@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ziphubert.errors import require
+from ziphubert.train.host_copy import HostCopy
 
 Weights = Mapping[str, Tensor]
 
@@ -15,22 +16,33 @@ class RunningAverage:
 
     def __init__(self, weights: Weights, period: int) -> None:
         self.period = period
-        self.mean = {
+        self._snapshot: tuple[int, HostCopy] | None = None  # and the step that it is of
+        self._mean = {
             name: value.detach().to("cpu", torch.float64, copy=True)
             for name, value in weights.items()
         }
 
     def update(self, weights: Weights, step: int) -> None:
         """Call after every step, skipped ones too: `interval_average` counts on each snapshot."""
-        if step % self.period == 0:
-            for name, mean in self.mean.items():
-                mean.lerp_(weights[name].detach().to(mean), self.period / step)
+        self._add_snapshot()
+        if step % self.period == 0 and weights:
+            device = next(iter(weights.values())).device
+            self._snapshot = step, HostCopy((weights[name] for name in self._mean), device)
+            if device.type == "cpu":  # a GPU's snapshot is added once its next step is queued
+                self._add_snapshot()
+
+    def _add_snapshot(self) -> None:
+        if self._snapshot is not None:
+            (step, copy), self._snapshot = self._snapshot, None
+            for mean, value in zip(self._mean.values(), copy.wait(), strict=True):
+                mean.lerp_(value.double(), self.period / step)
 
     def state_dict(self) -> dict[str, Tensor]:
-        return self.mean
+        self._add_snapshot()
+        return self._mean
 
     def load_state_dict(self, state: Weights) -> None:
-        for name, mean in self.mean.items():
+        for name, mean in self.state_dict().items():
             mean.copy_(state[name])
 
 

@@ -88,6 +88,8 @@ class Workload:
         model = PretrainModel(config.model, replace(config.prediction, num_classes=self.classes))
         dtype = choose_dtype(config.precision, self.device)
         self.stepper = Stepper(model, Ranks(self.device), dtype)
+        if config.compile:
+            self.stepper.compile([(config.rows, self.frames)])
         self.parameters = list(model.parameters())
         self.next_batch()
 
@@ -99,10 +101,10 @@ class Workload:
         seed = int(self.rng.integers(2**62))
         self.batch = Batch(tensors, ["noise"], config.rows * config.seconds, seed)
 
-    def forward_backward(self) -> None:
+    def forward_backward(self, *, eager: bool = False) -> None:
         draws = self.stepper.draw(self.batch, BATCH_COUNT, 1)
-        self.stepper.backward(self.batch, draws)
-        self.whitening = draws.whitening
+        self.stepper.backward(self.batch, draws, eager=eager)
+        self.whitening = draws.metrics
 
     def update(self) -> None:
         self.stepper.optimizer.step(1e-4)
@@ -139,6 +141,7 @@ def measure(config: BenchConfig) -> Measurement:
         statistics.median(x[config.warmup :]) for x in (passes, updates)
     )
     memory = peak_memory(device)
+    flops = product_flops(lambda: work.forward_backward(eager=True))
     threads = f"CPU, {torch.get_num_threads()} threads"
     return Measurement(
         device=torch.cuda.get_device_name(device) if device.type == "cuda" else threads,
@@ -149,6 +152,6 @@ def measure(config: BenchConfig) -> Measurement:
         audio_seconds_per_second=work.batch.seconds / (pass_seconds + update_seconds),
         saved_activation_bytes=saved_bytes(work.forward_backward, work.parameters),
         peak_memory_bytes=memory,
-        product_flops_per_second=product_flops(work.forward_backward) / pass_seconds,
+        product_flops_per_second=flops / pass_seconds,
         peak_flops_per_second=peak_flops(device, dtype),
     )

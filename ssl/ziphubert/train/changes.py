@@ -27,6 +27,9 @@ def check_changes(task: Task, saved: Saved, before: dict[str, Any]) -> list[str]
     if before["task"] != now["task"]:
         raise UserError(f"{saved.path} is of a `{before['task']}` run; choose another --exp-dir")
     free = _FREE_AFTER_ICEFALL if saved.foreign else ()
+    # A run had the default of a setting that it does not record; icefall's may have had any value.
+    unrecorded = {f.name: f.default for f in leaves(type(task.settings)) if not saved.foreign}
+    was = now["settings"] | unrecorded | before["settings"]
     changes = [
         (
             "any" if name in free else rules_of(field).change,
@@ -34,7 +37,7 @@ def check_changes(task: Task, saved: Saved, before: dict[str, Any]) -> list[str]
         )
         for field in leaves(type(task.settings))
         if (name := field.name) not in _NOT_CHANGES
-        and (old := before["settings"].get(name, new := now["settings"][name])) != new
+        and (old := was[name]) != (new := now["settings"][name])
     ]
     changes += [
         ("never", f"the {k}")

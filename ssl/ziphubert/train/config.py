@@ -79,6 +79,10 @@ class LogConfig:
     tensorboard: bool = setting(True, "write TensorBoard events")
 
 
+def compile_setting() -> bool:
+    return setting(False, "compile the Zipformer's layers and the optimiser with torch.compile")
+
+
 @dataclass(frozen=True)
 class LoopConfig:
     exp_dir: Path = setting(MISSING, "folder for checkpoints, logs and metrics")
@@ -89,6 +93,7 @@ class LoopConfig:
     schedule_offset: float = setting(0.0, "batch_count that the schedules start from", low=0)
     seed: int = setting(42, "seed of all randomness", low=0, high=2**32, change="never")
     num_workers: int = setting(2, "loader processes per rank", low=0)
+    compile: bool = compile_setting()
     batches: BatchConfig = section(BatchConfig)
     learning_rate: Eden = section(Eden)
     precision: PrecisionConfig = section(PrecisionConfig)
@@ -151,6 +156,7 @@ class BenchConfig:
     warmup: int = setting(1, "steps that are not timed", low=0)
     repeats: int = setting(5, "timed steps; the median is reported", low=1)
     json: bool = setting(False, "print the result as JSON")
+    compile: bool = compile_setting()
     precision: PrecisionConfig = section(PrecisionConfig)
     model: EncoderConfig = section(EncoderConfig)
     prediction: PredictionConfig = section(PredictionConfig)

@@ -9,10 +9,10 @@ from ziphubert.asr.scoring import Recognised, Score
 from ziphubert.asr.tokens import Tokens
 from ziphubert.asr.transducer_loss import transducer_losses
 from ziphubert.asr.transducer_search import greedy_search
+from ziphubert.model.draws import Draws
 from ziphubert.model.heads import BLANK, Recogniser
 from ziphubert.model.hubert import Masking
 from ziphubert.model.packing import Selection
-from ziphubert.model.sites import Draws
 from ziphubert.train.finetuning_config import RecogniserConfig
 
 ERROR_COUNTS = ("word_errors", "words", "char_errors", "chars")

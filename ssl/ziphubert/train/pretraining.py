@@ -15,6 +15,7 @@ from ziphubert.data.crops import crop_starts, frame_labels
 from ziphubert.data.index import CutIndex, open_split
 from ziphubert.data.masks import channel_mask, frame_mask
 from ziphubert.data.plan import Planner, batch_lengths
+from ziphubert.data.shapes import choose_lengths, round_down
 from ziphubert.errors import require
 from ziphubert.labels.frames import FrameLabels, has_inline_labels, label_slack, open_inline_labels
 from ziphubert.labels.store import has_labels, open_labels
@@ -82,12 +83,25 @@ class CroppedSource:
         again = np.repeat(self.cuts[long], (samples[long] // self.longest - 1).clip(min=0))
         visits = np.concatenate([self.cuts, again])
         sizes = np.minimum(index.samples[visits], self.longest)
+        self.lengths = np.zeros(0, dtype=np.int64)  # of all crops, with --batch-shapes
+        if training and crops.batch_shapes and len(sizes):
+            self.lengths = choose_lengths(sizes, crops.batch_shapes)
         batches = batches if training else replace(batches, drop_last=False)
-        self.planner = Planner(visits, sizes, batches, config.training.seed)
+        seed, few = config.training.seed, bool(len(self.lengths))
+        self.planner = Planner(visits, self._cropped(sizes), batches, seed, few_sizes=few)
+        self.fixed_shapes = [
+            (self.planner.rows(length), self.front_end.frames(length))
+            for length in self.lengths.tolist()
+        ]
+
+    def _cropped(self, samples: np.ndarray) -> np.ndarray:
+        if len(self.lengths):
+            return round_down(samples, self.lengths)
+        return np.minimum(samples, self.longest)
 
     def shapes(self) -> tuple[np.ndarray, np.ndarray]:
         rows, lengths = batch_lengths(self.planner.epoch(1), self.index.samples, np.minimum)
-        return rows, np.minimum(lengths, self.longest)
+        return rows, self._cropped(lengths)
 
     def describe(self) -> str:
         rows, lengths = self.shapes()
@@ -112,7 +126,7 @@ class CroppedSource:
     def load(self, cuts: np.ndarray, rng: np.random.Generator) -> Batch:
         seed, hop = int(rng.integers(2**62)), self.front_end.hop
         samples = self.index.samples[cuts].astype(np.int64)
-        length = min(int(samples.min()), self.longest)
+        length = int(self._cropped(samples.min()))
         frames = self.front_end.frames(length)
         starts = crop_starts(rng, samples, length, hop) * self.config.crops.random_crop
 

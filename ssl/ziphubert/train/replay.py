@@ -68,7 +68,7 @@ def first_failure(stepper: Stepper, input: StepInput) -> Trace | None:
     for batch in input.batches:
         trace = Trace(batch)
         with observing(stepper.model, trace):
-            stepper.backward(batch, stepper.draw_in(input, batch))
+            stepper.backward(batch, stepper.draw_in(input, batch), eager=True)
         stepper.optimizer.zero_grad()
         if trace.failed:
             return trace

@@ -226,6 +226,6 @@ def _print_diagnostics(task: Task, config: LoopConfig, ranks: Ranks) -> None:
     batches = Loader(ranks, config.seed, workers=0).training(task.train, progress.epoch, 0, 1)
     with observing(stepper.model, statistics):
         for batch in itertools.islice(batches, DIAGNOSTIC_BATCHES):
-            stepper.backward(batch, stepper.draw(batch, progress.batch_count, 1))
+            stepper.backward(batch, stepper.draw(batch, progress.batch_count, 1), eager=True)
     if ranks.leader:
         print(statistics.table())

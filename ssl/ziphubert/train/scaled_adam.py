@@ -4,7 +4,7 @@ All tensors lie in one `[rows, ROW]` buffer, each padded to whole rows. A per-te
 a column that broadcasts, and the whole model updates in one sequence of operator calls.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate
 from typing import Any
 
@@ -56,6 +56,11 @@ class ScaledAdam:
         self.threshold = torch.full((), torch.inf, device=device)
         self._slots = torch.arange(CLIPPING_PERIOD, device=device)
         self._early = torch.tensor(EARLY_THRESHOLDS, device=device)
+        self._advance: Callable[..., Tensor] = self._decide_and_update
+
+    def compile(self, compiler: Callable[[Callable[..., Tensor]], Callable[..., Tensor]]) -> None:
+        """The long sums stay out: kernels tuned on each rank could add them in another order."""
+        self._advance = compiler(self._decide_and_update)
 
     def unpack(self, flat: Tensor) -> dict[str, Tensor]:
         """Views of a flat buffer, shaped and named like the parameters."""
@@ -82,6 +87,23 @@ class ScaledAdam:
         importance = torch.where(self._scalar, SCALAR_LR_SCALE, stored_rms)
         norm = (importance.square() * grad_square).sum().sqrt() / grad_scale
         applied = norm.isfinite() & allowed
+        rate = torch.full_like(norm, lr)
+        clip = self._advance(rate, grad_scale, applied, norm, rms, stored_rms, weight_dot_grad)
+        scalars = self.weights[self._scalar_rows, 0]
+        self.weights[self._scalar_rows, 0] = scalars.clamp(-SCALAR_MAX, SCALAR_MAX)
+        return applied, norm, clip
+
+    def _decide_and_update(
+        self,
+        lr: Tensor,
+        grad_scale: Tensor | float,
+        applied: Tensor,
+        norm: Tensor,
+        rms: Tensor,
+        stored_rms: Tensor,
+        weight_dot_grad: Tensor,
+    ) -> Tensor:
+        """Returns the clipping factor."""
         clip = self._clip(norm, applied)
         gain = torch.where(applied, clip / grad_scale, 0)
 
@@ -91,11 +113,12 @@ class ScaledAdam:
         pace = torch.where(self._scalar, SCALAR_LR_SCALE, self.param_rms.clamp(min=MIN_RMS))
         self._update(gain, -lr * pace, growth, applied)
         self.updates += applied
-        return applied, norm, clip
+        return clip
 
     def _blocks(self, *buffers: Tensor) -> Iterator[tuple[Tensor, ...]]:
-        size = CPU_BLOCK if self.weights.is_cpu else len(self.weights)
-        return zip(*(buffer.split(size) for buffer in buffers), strict=True)
+        if torch.compiler.is_compiling() or not self.weights.is_cpu:
+            return iter([buffers])
+        return zip(*(buffer.split(CPU_BLOCK) for buffer in buffers), strict=True)
 
     def _tensor_sums(self) -> Tensor:
         """Σg², Σp² and Σp·g of each tensor, added in a fixed order so that ranks stay equal."""
@@ -117,14 +140,14 @@ class ScaledAdam:
         # Slots not yet used hold 0 and sort first.
         known = count.clamp(max=CLIPPING_PERIOD)
         middle = (CLIPPING_PERIOD - known + 2 * (known // 4)).clamp(max=CLIPPING_PERIOD - 1)
-        threshold = CLIPPING_SCALE * self.model_norms.sort().values.take(middle)
+        threshold = CLIPPING_SCALE * self.model_norms.sort().values.gather(0, middle[None])[0]
         early = (count == self._early).any()
         due = recording & (early | (count % CLIPPING_PERIOD == 0))
         self.threshold = torch.where(due, threshold * (1 + early), self.threshold)
         return (self.threshold / (norm + 1e-20)).clamp(max=1.0)
 
     def _size_update(
-        self, lr: float, scale_grad: Tensor, applied: Tensor, resizing: Tensor
+        self, lr: Tensor, scale_grad: Tensor, applied: Tensor, resizing: Tensor
     ) -> Tensor:
         """The fraction by which each tensor grows: Adam on its size, every few updates."""
         slot = applied & (self._slots[:SIZE_PERIOD] == self.updates % SIZE_PERIOD)
@@ -159,8 +182,6 @@ class ScaledAdam:
             m.mul_(decay1).addcmul_(g, row_pace).addcmul_(p, row_growth)
             p.addcmul_(m, moving)
             g.zero_()
-        scalars = self.weights[self._scalar_rows, 0]
-        self.weights[self._scalar_rows, 0] = scalars.clamp(-SCALAR_MAX, SCALAR_MAX)
 
     def state_dict(self) -> dict[str, Any]:
         """Views of the live state. Per-tensor entries are keyed by name, under icefall's keys."""

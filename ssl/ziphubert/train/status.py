@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ziphubert.train.host_copy import HostCopy
 from ziphubert.train.task import Batch, Sums
 
 
@@ -75,13 +76,11 @@ class PendingStatus:
     def __init__(self, input: StepInput, sums: dict[str, Tensor], flags: dict[str, Tensor]) -> None:
         self.input, self._sums, self._like = input, list(sums), sums | flags
         vector = _pack(self._like)
-        self._vector = vector.to("cpu", non_blocking=True)
-        self._arrived = torch.cuda.current_stream().record_event() if vector.is_cuda else None
+        self._copy = HostCopy([vector], vector.device)
 
     def read(self) -> Status:
-        if self._arrived is not None:
-            self._arrived.synchronize()
-        values = {k: v.numpy() for k, v in _unpack(self._vector, self._like).items()}
+        (vector,) = self._copy.wait()
+        values = {k: v.numpy() for k, v in _unpack(vector, self._like).items()}
         return Status(
             self.input,
             sums={name: values[name] for name in self._sums},

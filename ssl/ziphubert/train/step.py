@@ -1,6 +1,6 @@
 """One training step. It never waits for the device: skipping and scaling are decided there."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from typing import Any
 
@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
+from ziphubert.model.draws import HostDraws
 from ziphubert.model.regularisers import Regularisers
-from ziphubert.model.sites import Draws, Whiten
+from ziphubert.model.sites import GradientSite
+from ziphubert.train.compiled import CompiledLayers, Shape, compile_whole
 from ziphubert.train.precision import LossScale, autocast
 from ziphubert.train.probes import front_end_peaks
 from ziphubert.train.ranks import Ranks
@@ -29,32 +31,45 @@ class Stepper:
         self.after_micro_batch: Callable[[], None] = lambda: None
         self._own_rank = (torch.arange(ranks.world) == ranks.rank).to(ranks.device)
         self._own_gradients: list[Tensor] = []  # the sum of each DDP bucket, before it is shared
+        self._compiled: CompiledLayers | None = None
         self._ddp = None
         if ranks.world > 1:
             self._ddp = DistributedDataParallel(model)
             self._ddp.register_comm_hook(None, self._check_and_share)
 
+    def compile(self, shapes: Collection[Shape] = ()) -> None:
+        """From now on; `shapes` are those of all regular batches, if they are few."""
+        self._compiled = CompiledLayers(self.model, shapes)
+        self.optimizer.compile(compile_whole)
+
     def _check_and_share(self, _: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
         self._own_gradients.append(bucket.buffer().sum())
         return allreduce_hook(None, bucket)  # type: ignore[arg-type]
 
-    def draw(self, batch: Batch, batch_count: float, micro_batches: int) -> Draws:
+    def draw(self, batch: Batch, batch_count: float, micro_batches: int) -> HostDraws:
         factor = self.loss_scale.scale * (bool(batch.cut_ids) / micro_batches)
         return self.regularisers.draw(batch.seed, batch_count, len(batch.tensors["wave"]), factor)
 
-    def draw_in(self, input: StepInput, batch: Batch) -> Draws:
+    def draw_in(self, input: StepInput, batch: Batch) -> HostDraws:
         """The draws of one of a step's micro-batches."""
         draws = self.draw(batch, input.batch_count, len(input.batches))
         draws.steps_done = input.step - 1
         return draws
 
-    def backward(self, batch: Batch, draws: Draws, *, share: bool = False) -> dict[str, Tensor]:
-        """Add a micro-batch to the gradients; with `share`, average them over the ranks."""
+    def backward(
+        self, batch: Batch, draws: HostDraws, *, share: bool = False, eager: bool = False
+    ) -> dict[str, Tensor]:
+        """Add a micro-batch to the gradients; with `share`, average them over the ranks.
+
+        Hooks on the modules of a layer need `eager`.
+        """
+        compiled = None if eager else self._compiled
         with ExitStack() as stack:
+            given = stack.enter_context(compiled.drawing(batch, draws)) if compiled else draws
             if self._ddp is not None and not share:
                 stack.enter_context(self._ddp.no_sync())
             with autocast(self.ranks.device, self.dtype):
-                loss, sums = (self._ddp or self.model)(batch.on(self.ranks.device), draws)
+                loss, sums = (self._ddp or self.model)(batch.on(self.ranks.device), given)
             (loss * draws.loss_factor).backward()
         self.after_micro_batch()
         return sums if batch.cut_ids else {name: torch.zeros_like(v) for name, v in sums.items()}
@@ -82,15 +97,15 @@ class Stepper:
             flags["peaks"] = torch.stack(list(peaks.values()))
         return PendingStatus(input, sums, flags)
 
-    def _accumulate(self, input: StepInput) -> tuple[dict[str, Tensor], dict[Whiten, Tensor]]:
+    def _accumulate(self, input: StepInput) -> tuple[dict[str, Tensor], dict[GradientSite, Tensor]]:
         self._own_gradients.clear()
         sums: dict[str, Tensor] = {}
-        whitening: dict[Whiten, Tensor] = {}
+        whitening: dict[GradientSite, Tensor] = {}
         for number, batch in enumerate(input.batches, 1):
             draws = self.draw_in(input, batch)
             more = self.backward(batch, draws, share=number == len(input.batches))
             sums = {name: sums[name] + value for name, value in more.items()} if sums else more
-            whitening |= draws.whitening if batch.cut_ids else {}
+            whitening |= draws.metrics if batch.cut_ids else {}
         return sums, whitening
 
     def _own_flags(

@@ -1,5 +1,6 @@
 """What the loop needs from a task such as pretraining."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -34,6 +35,7 @@ class Source(Protocol):
 
     planner: Planner
     fingerprint: str  # of the cuts
+    fixed_shapes: Collection[tuple[int, int]]  # rows and frames of full batches, if they are few
 
     def load(self, cuts: np.ndarray, rng: np.random.Generator) -> Batch: ...
 

@@ -1,0 +1,68 @@
+"""`--compile`: the Zipformer's layers, which make nearly all of a step's operator calls.
+
+Compiling a layer at a time lets one compilation serve a whole stack, and lets DDP share a layer's
+gradients while the layers below it still compute theirs. The front end is a few dozen large
+products that reuse their memory in ways that the compiler would undo.
+"""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ziphubert.errors import UserError
+from ziphubert.model.draws import Draws, HostDraws
+from ziphubert.model.tensor_draws import Layout, Tables, TensorDraws, run_layer
+from ziphubert.train.task import Batch
+
+BACKEND: str | Callable[..., Any] = "inductor"
+MAX_GRAPHS = 256  # torch's limit of 8 is for one function, and ours has one per stack and shape
+
+Shape = tuple[int, int]  # rows and frames
+
+
+def compile_whole(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """As one graph, for fixed sizes unless an input is marked."""
+    compiled = torch.compile(function, backend=BACKEND, fullgraph=True, dynamic=False)
+
+    def run(*arguments: Any) -> Tensor:
+        try:
+            with torch._dynamo.config.patch(recompile_limit=MAX_GRAPHS):
+                return compiled(*arguments)
+        except torch._dynamo.exc.BackendCompilerFailed as error:
+            cause = " ".join(str(error.inner_exception).splitlines()[:2])
+            raise UserError(
+                f"torch could not compile the model ({cause}). It needs a C++ compiler, and "
+                "Triton on a GPU; --compile 0 trains without"
+            ) from error
+
+    return run
+
+
+class CompiledLayers:
+    """With `shapes`, one graph for each, and other batches run eagerly; without, one for all."""
+
+    def __init__(self, model: nn.Module, shapes: Collection[Shape] = ()) -> None:
+        self.layout, self.shapes = Layout(model), shapes
+        self._compiled = compile_whole(run_layer)
+
+    @contextmanager
+    def drawing(self, batch: Batch, host: HostDraws) -> Iterator[Draws]:
+        """Draws that lead through the compiled layers, for a forward and a backward pass."""
+        if self.shapes and batch.tensors["mask"].shape not in self.shapes:
+            yield host
+            return
+        draws = TensorDraws(host, self.layout, self._run)
+        yield draws
+        draws.report()
+
+    def _run(
+        self, layer: nn.Module, x: Tensor, table: Tensor, valid: Tensor | None, tables: Tables
+    ) -> Tensor:
+        if not self.shapes:
+            for tensor, dimensions in ((x, 2), (table, 1), (valid, 2), (tables.keep, 1)):
+                for dimension in range(0 if tensor is None else dimensions):
+                    torch._dynamo.maybe_mark_dynamic(tensor, dimension)
+        return self._compiled(layer, x, table, valid, tables)

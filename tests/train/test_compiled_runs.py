@@ -1,0 +1,92 @@
+"""`--compile` and `--batch-shapes` in whole runs."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import spoken
+from runs import arguments, load, metrics, pretrain
+from ziphubert.cli.main import main
+from ziphubert.errors import UserError
+from ziphubert.train import compiled
+from ziphubert.train.scaled_adam import ScaledAdam
+
+ONE_STACK = ["--num-encoder-layers", 2, "--downsampling-factor", 2, "--encoder-dim", 16]
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """Each graph that is compiled. They run as they are: the gradients have their own test."""
+    seen = []
+
+    def backend(graph, _):
+        seen.append(graph)
+        return graph.forward
+
+    torch.compiler.reset()
+    monkeypatch.setattr(compiled, "BACKEND", backend)
+    return seen
+
+
+def assert_same_but_for_rounding(one, other):
+    one, other = load(one), load(other)
+    torch.testing.assert_close(one["model"], other["model"], rtol=1e-4, atol=1e-5)
+    assert one["regularisers"] == other["regularisers"]
+
+
+def test_a_run_compiles_once_for_each_shape_and_trains_as_the_eager_one(corpus, tmp_path, graphs):
+    flags = [*ONE_STACK, "--batch-shapes", 2, "--num-epochs", 2, "--ref-duration", 0.01]
+    eager = pretrain(corpus, tmp_path / "eager", *flags)
+    assert not graphs
+    fast = pretrain(corpus, tmp_path / "fast", *flags, "--compile", 1)
+    assert len(graphs) == 2 + 1  # both layers share a shape's; the last is the optimiser's
+    assert metrics(fast)[-1]["batch_count"] > 8000
+    assert load(fast / "epoch-2.pt")["regularisers"][0]["idle"]
+    assert_same_but_for_rounding(eager / "epoch-2.pt", fast / "epoch-2.pt")
+
+
+def test_padded_batches_of_any_shape_share_one_compilation(tmp_path, graphs):
+    corpus = spoken.write_corpus(tmp_path, train=spoken.utterances(36), dev=spoken.utterances(2, 1))
+    for name, flags in {"eager": [], "fast": ["--compile", 1]}.items():
+        flags += [*ONE_STACK, "--max-steps", 8, "--drop-last", 1, "--checkpoint-activations", 1]
+        main(["finetune", *arguments(corpus, tmp_path / name, *flags)])
+    assert len(graphs) == 1 + 1
+    assert_same_but_for_rounding(
+        *(tmp_path / name / "checkpoint-8.pt" for name in ("eager", "fast"))
+    )
+
+
+def test_a_missing_compiler_is_one_line(monkeypatch):
+    def backend(*_):
+        raise OSError("no working C++ compiler")
+
+    monkeypatch.setattr(compiled, "BACKEND", backend)
+    with pytest.raises(UserError, match=r"no working C\+\+ compiler.*--compile 0"):
+        compiled.compile_whole(lambda x: x + 1)(torch.ones(2))
+
+
+def test_shapes_cannot_change_within_an_epoch_of_a_run_that_does_not_record_them(corpus, exp):
+    path = pretrain(corpus, exp, "--max-steps", 2) / "checkpoint-2.pt"
+    content = load(path)
+    del content["settings"]["batch_shapes"], content["settings"]["compile"]
+    torch.save(content, path)
+    with pytest.raises(SystemExit, match=r"--batch-shapes from .* to 2 in the middle of epoch 1"):
+        pretrain(corpus, exp, "--max-steps", 3, "--batch-shapes", 2)
+    assert metrics(pretrain(corpus, exp, "--max-steps", 3))[-1]["step"] == 3
+
+
+def test_the_optimisers_calls_do_not_grow_with_the_model():
+    class Calls(TorchDispatchMode):
+        count = 0
+
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            self.count += 1
+            return op(*args, **(kwargs or {}))
+
+    def calls(tensors):
+        optimizer = ScaledAdam((str(n), torch.nn.Parameter(torch.ones(n + 1))) for n in tensors)
+        with Calls() as counter:
+            optimizer.step(0.01)
+        return counter.count
+
+    assert calls(range(2)) == calls(range(300))
