@@ -51,9 +51,7 @@ def test_padded_batches_of_any_shape_share_one_compilation(tmp_path, graphs):
         flags += [*ONE_STACK, "--max-steps", 8, "--drop-last", 1, "--checkpoint-activations", 1]
         main(["finetune", *arguments(corpus, tmp_path / name, *flags)])
     assert len(graphs) == 1 + 1
-    assert_same_but_for_rounding(
-        *(tmp_path / name / "checkpoint-8.pt" for name in ("eager", "fast"))
-    )
+    assert_same_but_for_rounding(*tmp_path.glob("*/checkpoint-8.pt"))
 
 
 def test_a_missing_compiler_is_one_line(monkeypatch):

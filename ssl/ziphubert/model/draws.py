@@ -17,8 +17,10 @@ Dropout = Callable[[Tensor, float], Tensor]  # of a tensor and a rate
 class Draws(SiteDraws, Protocol):
     """What a model asks for, besides what its sites do."""
 
-    dropout: Dropout
     steps_done: float
+
+    @property
+    def dropout(self) -> Dropout: ...
 
     def through(self, layer: nn.Module, x: Tensor, table: Tensor, valid: Tensor | None) -> Tensor:
         """Run a Zipformer layer with its share of the draws."""

@@ -35,7 +35,10 @@ class Source(Protocol):
 
     planner: Planner
     fingerprint: str  # of the cuts
-    fixed_shapes: Collection[tuple[int, int]]  # rows and frames of full batches, if they are few
+
+    @property
+    def fixed_shapes(self) -> Collection[tuple[int, int]]:
+        """Rows and frames of the full batches if the plan keeps to a few, or else none."""
 
     def load(self, cuts: np.ndarray, rng: np.random.Generator) -> Batch: ...
 
