@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ziphubert.data.audio import AudioError
-from ziphubert.inference.runtime import Encoder, Layers
+from ziphubert.inference.lanes import count_lanes
+from ziphubert.inference.runtime import Encoder, Layers, TorchEncoder
 from ziphubert.inference.windows import Window, process_recordings
 from ziphubert.labels.windowing import Windowing
 
@@ -44,7 +45,10 @@ def embed_recordings(
 
     # Each piece goes through as a recording of its own, so no result waits for a recording's end.
     pieces = _pieces(_windowing(encoder), recordings)
-    done = process_recordings(pieces, encode, batch_seconds or BATCH_SECONDS[encoder.device.type])
+    seconds = batch_seconds or BATCH_SECONDS[encoder.device.type]
+    on_torchs_threads = isinstance(encoder, TorchEncoder) and encoder.device.type == "cpu"
+    lanes = count_lanes(seconds) if on_torchs_threads else 1
+    done = process_recordings(pieces, encode, seconds, lanes)
     for _, group in itertools.groupby(done, lambda each: each.key.recording):
         yield (_own_frames(each.key, each.results) for each in group)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ziphubert.data.audio import FRAME_WIDTH, SAMPLE_RATE, AudioError
 from ziphubert.data.segments import split_at_pauses
+from ziphubert.inference.lanes import in_lanes
 
 Key = TypeVar("Key")
 Result = TypeVar("Result")
@@ -56,11 +57,13 @@ def process_recordings(
     recordings: Iterable[tuple[Key, Iterable[Window]]],
     process: Callable[[Tensor, Tensor], Sequence[Result]],
     batch_seconds: float,
+    lanes: int = 1,
 ) -> Iterator[Processed[Key, Result]]:
     """Yield the recordings in the order given, as each is finished.
 
     `process` takes zero-padded `[rows, samples]` and the rows' lengths, and returns one result per
-    row. Its batches mix the windows of neighbouring recordings.
+    row. Its batches mix the windows of neighbouring recordings. So many `lanes` of them share
+    `batch_seconds`, and run at once.
     """
     budget = batch_seconds * SAMPLE_RATE
     unfinished: list[Processed[Key, Result]] = []
@@ -73,10 +76,10 @@ def process_recordings(
             pool.append(_Waiting(current, first, audio))
             pooled += max(len(audio), FRAME_WIDTH)
             if pooled >= POOLED_BATCHES * budget:
-                _process_pool(pool, process, budget)
+                _process_pool(pool, process, budget, lanes)
                 yield from unfinished[:-1]
                 unfinished, pool, pooled = [current], [], 0
-    _process_pool(pool, process, budget)
+    _process_pool(pool, process, budget, lanes)
     yield from unfinished
 
 
@@ -88,11 +91,18 @@ def _until_error(windows: Iterable[Window], owner: Processed) -> Iterator[Window
 
 
 def _process_pool(
-    pool: list[_Waiting], process: Callable[[Tensor, Tensor], Sequence[Result]], budget: float
+    pool: list[_Waiting],
+    process: Callable[[Tensor, Tensor], Sequence[Result]],
+    budget: float,
+    lanes: int,
 ) -> None:
-    results: dict[int, Result] = {}
-    for batch in _batches([len(waiting.audio) for waiting in pool], budget):
-        results.update(zip(batch, process(*_padded([pool[n].audio for n in batch])), strict=True))
+    def run(batch: list[int]) -> dict[int, Result]:
+        return dict(zip(batch, process(*_padded([pool[n].audio for n in batch])), strict=True))
+
+    batches = _batches([len(waiting.audio) for waiting in pool], budget / lanes)
+    # The largest first, so that the lanes end together.
+    batches.sort(key=lambda batch: -len(batch) * len(pool[batch[0]].audio))
+    results = {n: result for part in in_lanes(run, batches, lanes) for n, result in part.items()}
     for number, waiting in enumerate(pool):
         waiting.owner.results.append((waiting.first, results[number]))
 
