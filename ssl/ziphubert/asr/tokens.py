@@ -13,13 +13,6 @@ from ziphubert.errors import UserError, require
 VERSION = 1
 BLANK_PIECE, UNKNOWN_PIECE = "<blk>", "<unk>"
 RESERVED_PIECES = 3  # of a trained SentencePiece model: icefall's <blk>, <sos/eos> and <unk>
-# Protocol buffers merge what is appended to them. These fields switch off a SentencePiece model's
-# own rewriting of text (NFKC by default), which would make it learn other text than is scored.
-_AS_WRITTEN = (
-    b"\x1a\x02\x12\x00"  # normalizer_spec.precompiled_charsmap = ""
-    b"\x2a\x02\x12\x00"  # denormalizer_spec.precompiled_charsmap = ""
-    b"\x12\x06\xe2\x02\x03" + UNKNOWN_TEXT.encode()  # trainer_spec.unk_surface
-)
 
 
 class Tokens:
@@ -140,9 +133,23 @@ class Tokens:
         return cls.of_sentencepiece(model.getvalue(), normaliser)
 
 
-def _processor(model: bytes) -> Any:
+def parse_sentencepiece(model: bytes) -> Any:
+    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
+
+    try:
+        return ModelProto.FromString(model)
+    except DecodeError as error:
+        raise RuntimeError(str(error)) from None  # as SentencePiece does for other faults
+
+
+def _processor(serialised: bytes) -> Any:
+    """It rewrites no text. By default it would apply NFKC, and learn other text than is scored."""
     from sentencepiece import SentencePieceProcessor
 
+    model = parse_sentencepiece(serialised)
+    model.normalizer_spec.precompiled_charsmap = model.denormalizer_spec.precompiled_charsmap = b""
+    model.trainer_spec.unk_surface = UNKNOWN_TEXT
     processor = SentencePieceProcessor()
-    processor.load_from_serialized_proto(model + _AS_WRITTEN)
+    processor.load_from_serialized_proto(model.SerializeToString())
     return processor

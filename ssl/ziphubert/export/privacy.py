@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from ziphubert.asr.tokens import Tokens
+from ziphubert.asr.tokens import Tokens, parse_sentencepiece
 
 # The fields of SentencePiece's trainer settings that name files.
 _TRAINER_FILES = ("input", "model_prefix", "seed_sentencepieces_file")
@@ -23,9 +23,7 @@ def without_paths(assets: dict[str, Any]) -> dict[str, Any]:
 
 
 def _without_training_files(serialised: bytes) -> bytes:
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
-
-    model = ModelProto.FromString(serialised)
+    model = parse_sentencepiece(serialised)
     for field, _ in model.trainer_spec.ListFields():
         if field.name in _TRAINER_FILES:
             model.trainer_spec.ClearField(field.name)
