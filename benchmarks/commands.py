@@ -7,6 +7,8 @@ import importlib.util
 import json
 import math
 import random
+import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -37,6 +39,7 @@ class Settings:
     minutes: tuple[float, ...] = setting((1.0, 20.0), "sizes of the inputs", above=0)
     parts: tuple[Part, ...] = setting(get_args(Part), "what to time")
     presets: tuple[str, ...] = setting(("small", "base"), "models to train")
+    rounds: int = setting(3, "turns of `bench` and of `pretrain`; the medians are reported", low=1)
 
 
 class Row(NamedTuple):
@@ -139,24 +142,36 @@ def export_rows(name: str, model: Path, work: Path) -> Iterator[Row]:
         yield Row(f"`export`, {format}", name, seconds, *copy)
 
 
-def training_rows(corpus: Corpus, preset: str, work: Path) -> Iterator[Row]:
-    """Seconds per batch of `bench`'s size, at the throughput of a new run's steps 6 to 10."""
+def bench_seconds(preset: str) -> float:
     report = json.loads(python("-m", "ziphubert", "bench", "--preset", preset, "--json", 1)[1])
-    bench = "`bench`", ROWS * SECONDS / report["audio_seconds_per_second"]
+    return ROWS * SECONDS / report["audio_seconds_per_second"]
+
+
+def training_seconds(command: str, corpus: Corpus, exp: Path, *flags: object) -> float:
+    """Per batch of `bench`'s size, at the median throughput that a new run logs after step 3."""
+    shutil.rmtree(exp, ignore_errors=True)
     shared = ["--manifest-dir", corpus.folder / "manifests", "--max-duration", ROWS * SECONDS]
-    shared += ["--accum-grad", 1, "--max-steps", 10, "--log-interval", 5, "--sanity-check", 0]
+    shared += ["--accum-grad", 1, "--max-steps", 12, "--log-interval", 3, "--sanity-check", 0]
+    ours(command, *shared, *flags, "--exp-dir", exp)
+    lines = map(json.loads, (exp / "metrics.jsonl").read_text().splitlines())
+    rates = [line["throughput"] for line in lines if line["split"] == "train" and line["step"] > 3]
+    return ROWS * SECONDS / statistics.median(rates)
+
+
+def training_rows(corpus: Corpus, preset: str, work: Path, rounds: int) -> Iterator[Row]:
+    """`bench` and `pretrain` take turns: a machine's speed drifts by more than they differ."""
+    pretrained, size = work / f"{preset}-pretrain", f"{ROWS * SECONDS} s, `{preset}`"
     crops = [f"--{end}-size={SECONDS * 16000}" for end in ("min-keep", "max-sample")]
-    commands: dict[str, list[object]] = {
-        "pretrain": ["--preset", preset, *crops],
-        "finetune": ["--pretrained-dir", work / f"{preset}-pretrain", "--freeze-encoder-steps", 0],
-    }
-    for command, flags in commands.items():
-        exp = work / f"{preset}-{command}"
-        ours(command, *shared, *flags, "--exp-dir", exp)
-        lines = map(json.loads, (exp / "metrics.jsonl").read_text().splitlines())
-        *_, last = (line for line in lines if line["split"] == "train")
-        seconds = ROWS * SECONDS / last["throughput"]
-        yield Row(f"`{command}`", f"{ROWS * SECONDS} s, `{preset}`", seconds, *bench)
+    turns = []
+    for _ in range(rounds):
+        seconds = training_seconds("pretrain", corpus, pretrained, "--preset", preset, *crops)
+        turns.append((seconds, bench_seconds(preset)))
+        print(f"{preset}: {turns[-1][0]:.2f} s against {turns[-1][1]:.2f} s", file=sys.stderr)
+    seconds, bench = map(statistics.median, zip(*turns, strict=True))
+    yield Row("`pretrain`", size, seconds, "`bench`", bench)
+    flags = ["--pretrained-dir", pretrained, "--freeze-encoder-steps", 0]
+    seconds = training_seconds("finetune", corpus, work / f"{preset}-finetune", *flags)
+    yield Row("`finetune`", size, seconds, "`bench`", bench)
 
 
 def rows(settings: Settings, work: Path) -> Iterator[Row]:
@@ -171,7 +186,7 @@ def rows(settings: Settings, work: Path) -> Iterator[Row]:
         corpus = make_corpus(settings.librispeech, TRAINING_MINUTES, work / "training")
         list(data_rows(corpus))
         for preset in settings.presets:
-            yield from training_rows(corpus, preset, work)
+            yield from training_rows(corpus, preset, work, settings.rounds)
     if "export" in parts:
         yield from export_rows("the recogniser", model, work)
         if (largest := work / f"{settings.presets[-1]}-pretrain").exists():

@@ -21,7 +21,7 @@ class Arm:
     preset: str
     pretrained: bool = False
     teacher: str | None = None  # the arm whose pretrained model makes the labels
-    long: bool = False  # it spends pretraining's steps on the transcribed audio as well
+    long: bool = False  # it spends pretraining's time on the transcribed audio as well
 
 
 # In the order in which they start, which puts the central comparison first.
@@ -54,9 +54,9 @@ class Design:
 
     def _check(self) -> None:
         steps, seeds = self.values["steps"], self.seeds
-        require(len(steps) == 3, "[steps] has only pretrain, finetune and waveform")
+        require(len(steps) == 4, "[steps] has only pretrain, finetune, long and waveform")
         numbers = {"scale": self.scale} | {f"steps.{name}": steps[name] for name in steps}
-        for table in ("pretrain", "finetune", "scratch"):
+        for table in ("pretrain", "finetune", "scratch", "long"):
             settings = self.values[table]
             numbers[f"{table}.max_duration"] = settings.get("max_duration", 1)
             require(
@@ -82,12 +82,13 @@ class Design:
         return _lasting(self._steps(arm, "pretrain"), settings)
 
     def finetuning(self, arm: Arm, seed: int) -> dict[str, Any]:
-        steps = self._steps(arm, "finetune") + arm.long * self._steps(arm, "pretrain")
+        steps = self._steps(arm, "long" if arm.long else "finetune")
         settings = self.values["finetune"] | {"seed": seed}
         if arm.pretrained:
             return _lasting(steps, {"freeze_encoder_steps": int(steps * FROZEN_SHARE)} | settings)
         model = {"preset": arm.preset} | self.values["model"]
-        return _lasting(steps, model | settings | self.values["scratch"])
+        settings |= self.values["scratch"] | (self.values["long"] if arm.long else {})
+        return _lasting(steps, model | settings)
 
     def _steps(self, arm: Arm, command: str) -> int:
         steps = self.values["steps"]

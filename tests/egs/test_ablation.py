@@ -111,7 +111,9 @@ def test_a_corpus_or_flag_that_would_make_another_experiment_is_refused(corpus):
 
 def test_budgets_follow_the_scale_and_every_run_anneals_to_a_fifth(tmp_path):
     path = tmp_path / "experiment.toml"
-    path.write_text("scale = 0.5\n[steps]\npretrain = 8000\nfinetune = 2000\nwaveform = 0.8")
+    path.write_text(
+        "scale = 0.5\n[steps]\npretrain = 8000\nfinetune = 2000\nwaveform = 0.8\nlong = 10000"
+    )
     design, paths = Design(path), {"manifest_dir": "d", "exp_dir": "e"}
     runs = [design.finetuning(arm, 1) for arm in ARMS]
     assert [run["max_steps"] for run in runs] == [1000, 1000, 5000, 1000, 800, 800]

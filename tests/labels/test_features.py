@@ -10,10 +10,10 @@ from labelled import file_cut, write_cuts
 from synthetic import speech_like, write_clips
 from ziphubert.data.index import open_split
 from ziphubert.data.prepare import prepare
-from ziphubert.labels.features import Mfcc
+from ziphubert.labels.features import BalancedMfcc, Mfcc
 from ziphubert.labels.pieces import cut_pieces, map_pieces, sample_features
 
-mfcc = Mfcc()
+mfcc, balanced = Mfcc(), BalancedMfcc()
 
 
 @settings(max_examples=25, derandomize=True, deadline=None, database=None)
@@ -60,7 +60,24 @@ def test_digital_silence_is_one_point_among_the_quietest_frames():
     assert (silence[0] - centre).norm() < (hiss - centre).norm(dim=1).mean()
 
 
-def test_a_long_cut_in_pieces_equals_the_whole(tmp_path):
+@given(st.floats(0.1, 1), st.floats(-0.5, 0.5))
+def test_balanced_features_hardly_hear_the_level_or_the_microphone(gain, tilt):
+    audio = speech_like(np.random.default_rng(0), 48000)
+    other = (gain * (audio + tilt * np.roll(audio, 1))).astype(np.float32)
+    clean = balanced(audio)
+    assert (balanced(other) - clean).norm() < 0.1 * clean.norm()
+
+
+def test_digital_silence_is_one_balanced_point_and_no_part_of_a_mean():
+    speech = speech_like(np.random.default_rng(0), 16000)
+    padded = balanced(np.pad(speech, (0, 160000)))
+    torch.testing.assert_close(padded[:45], balanced(speech)[:45], atol=1, rtol=0)
+    assert (padded[55:] - padded[-1]).abs().max() < 1e-2
+    assert padded[-1, 0] < padded[:45, 0].min()
+
+
+@pytest.mark.parametrize("mfcc", [mfcc, balanced], ids=["plain", "balanced"])
+def test_a_long_cut_in_pieces_equals_the_whole(tmp_path, mfcc):
     audio = speech_like(np.random.default_rng(0), 65 * 16000)
     soundfile.write(tmp_path / "long.wav", audio, 16000)
     write_cuts(tmp_path / "train.jsonl.gz", [file_cut(tmp_path / "long.wav")])

@@ -13,7 +13,7 @@ from ziphubert.data.index import open_split
 from ziphubert.data.prepare import prepare
 from ziphubert.errors import UserError
 from ziphubert.labels import pieces, shards
-from ziphubert.labels.features import Mfcc
+from ziphubert.labels.features import BalancedMfcc, Mfcc
 from ziphubert.labels.kmeans import nearest
 from ziphubert.labels.labelling import label
 from ziphubert.labels.store import current_codebook, has_labels, open_labels
@@ -204,3 +204,17 @@ def test_a_saved_codebook_labels_new_data(corpus, tmp_path, source):
         main([*command, "--num-clusters", "9"])
     with pytest.raises(SystemExit, match="MFCCs, which have no --layer"):
         main([*command, "--layer", "1"])
+
+
+def test_a_codebook_remembers_whether_its_mfccs_were_balanced(corpus, tmp_path):
+    def run(name, *flags):
+        main(["label", f"--manifest-dir={corpus}", f"--label-dir={tmp_path / name}", *flags])
+        return by_id(corpus, tmp_path / name)
+
+    fitted = run("fitted", "--balanced=1", "--num-clusters=6")
+    centres = torch.from_numpy(current_codebook(tmp_path / "fitted")["centres"])
+    index = open_split(corpus, "train")
+    assert fitted[index.cut_id(0)] == nearest(BalancedMfcc()(index.read(0)), centres)[0].tolist()
+    assert run("again", f"--codebook={tmp_path / 'fitted'}") == fitted
+    with pytest.raises(SystemExit, match=r"fitted with features mfcc, but .* balanced-mfcc"):
+        run("mixed", f"--codebook={corpus / 'labels'}", "--balanced=1")

@@ -19,6 +19,9 @@ class Settings:
     num_clusters: int | None = setting(
         None, "different labels (default: 100, or 500 with a teacher)", low=2, high=65536
     )
+    balanced: bool = setting(
+        False, "weight and normalise the MFCCs, so labels follow phones better"
+    )
     teacher: str | None = setting(
         None, "a model of ours, or a wav2vec2, HuBERT or WavLM in transformers (default: MFCCs)"
     )
@@ -36,11 +39,15 @@ class Settings:
 
     def __post_init__(self) -> None:
         require(self.layer is None or self.teacher or self.codebook, "--layer needs --teacher")
+        require(
+            not (self.balanced and self.teacher), "--balanced is for MFCCs, not for a --teacher"
+        )
 
 
 def run(settings: Settings) -> None:
     from ziphubert.inference.teachers import open_codebook, open_teacher
     from ziphubert.labels.alignments import Alignments
+    from ziphubert.labels.features import BALANCED, BalancedMfcc, Features
     from ziphubert.labels.labelling import label, open_splits
     from ziphubert.train.ranks import join_ranks
 
@@ -55,10 +62,15 @@ def run(settings: Settings) -> None:
     with join_ranks(_LONGEST_WAIT) as ranks:
         if settings.alignments and ranks.leader:
             alignments = Alignments(settings.alignments, manifest_dir, splits)
+        features: Features | None = None
+        if settings.balanced or (codebook.get("features") == BALANCED and not teacher):
+            features = BalancedMfcc()
+        elif teacher:
+            features = open_teacher(teacher, layer, ranks.device)
         labelled = label(
             manifest_dir,
             label_dir,
-            features=open_teacher(teacher, layer, ranks.device) if teacher else None,
+            features=features,
             codebook=codebook,
             num_clusters=settings.num_clusters,
             memory_mb=settings.memory_mb,

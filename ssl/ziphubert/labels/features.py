@@ -5,11 +5,18 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
-from ziphubert.data.audio import FRAME_HOP, FRAME_RATE
+from ziphubert.data.audio import FRAME_HOP, FRAME_RATE, FRAME_WIDTH
 
 _MFCC_HOP = FRAME_HOP // 2
 _FULL_SCALE = 32768
+_CEPSTRA, _LIFTER = 13, 22
+_MEAN_REACH = 150  # frames on each side
+_ORDER_WEIGHTS = (1.0, 3.0, 6.0)  # of cepstra, deltas and delta-deltas, for about equal spreads
+_SILENCE = -60.0  # cepstrum 0 of digital silence: four deviations below the mean of speech
+
+BALANCED = "balanced-mfcc"
 
 
 class Features(Protocol):
@@ -59,6 +66,33 @@ class Mfcc:
     def __call__(self, audio: np.ndarray) -> torch.Tensor:
         dither = np.tile(self._dither, len(audio) // _MFCC_HOP + 1)[: len(audio)]
         return with_deltas(self._cepstra(torch.from_numpy(audio * _FULL_SCALE + dither)[None])[0])
+
+
+class BalancedMfcc(Mfcc):
+    """MFCCs whose distances follow the phones more, and the voice and the microphone less.
+
+    In HuBERT's, the deltas have too little spread to count, and Kaldi's lifter gives the noisy
+    high cepstra as much as the low ones. Here half of the lifter is undone, the deltas are scaled
+    up, and the cepstra lose their mean over the six seconds around them.
+    """
+
+    context = Mfcc.context + _MEAN_REACH
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.description["features"] = BALANCED
+        lifter = 1 + _LIFTER / 2 * torch.sin(torch.pi * torch.arange(_CEPSTRA) / _LIFTER)
+        self._weights = torch.outer(torch.tensor(_ORDER_WEIGHTS), lifter.rsqrt()).flatten()
+
+    def __call__(self, audio: np.ndarray) -> torch.Tensor:
+        features = super().__call__(audio)
+        cepstra = features[:, :_CEPSTRA]
+        heard = torch.from_numpy(audio != 0).unfold(0, FRAME_WIDTH, FRAME_HOP).any(1, keepdim=True)
+        counted = F.pad(cepstra, (0, 1), value=1.0) * heard
+        sums = F.avg_pool1d(counted.T, 2 * _MEAN_REACH + 1, 1, _MEAN_REACH).T
+        silence = F.pad(torch.tensor([_SILENCE]), (0, _CEPSTRA - 1))
+        cepstra.copy_(torch.where(heard, cepstra - sums[:, :-1] / sums[:, -1:], silence))
+        return features * self._weights
 
 
 def with_deltas(cepstra: torch.Tensor) -> torch.Tensor:
