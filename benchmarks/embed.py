@@ -1,4 +1,4 @@
-"""Time `ziphubert embed` beside icefall's feature extraction: the same files and weights, float32.
+"""Time `ziphubert embed` beside icefall's feature extraction: the same files and weights.
 
 python -m benchmarks.embed --icefall CHECKOUT [--audio FOLDER]
 """
@@ -28,6 +28,7 @@ from ziphubert.settings import build, flatten, read_preset, setting
 from ziphubert.train.config import BenchConfig
 
 OURS, SHIPPED, TUNED = "ziphubert", "icefall", "icefall with our allocator settings"
+HALF = "ziphubert in bfloat16"
 MAX_SECONDS = 30  # icefall sees a longer file whole, which is another computation
 TOLERANCE = 1e-3
 
@@ -38,6 +39,7 @@ class Settings:
     audio: Path | None = setting(None, "folder of 16 kHz mono files (default: noise of 2 to 16 s)")
     seconds: float = setting(150.0, "audio to take from it, in a seeded order", above=0)
     repeats: int = setting(3, "timed turns; the median is reported", low=1)
+    use_bf16: bool = setting(False, "also time ours in bfloat16")
     cpu_time: bool = setting(False, "count CPU seconds, for a machine that is busy")
 
 
@@ -109,10 +111,11 @@ def _turn(
 
     clock = time.process_time if settings.cpu_time else time.perf_counter
     started = clock()
-    if contender == OURS:
+    if contender in (OURS, HALF):
         ziphubert.load(model, None)
         loaded = clock()
-        embed_files(EmbedConfig(model=str(model), audio=tuple(files), out=out, overwrite=True))
+        config = EmbedConfig(model=str(model), audio=tuple(files), out=out, overwrite=True)
+        embed_files(replace(config, use_bf16=contender == HALF))
         return clock() - loaded, loaded - started
 
     peer = _icefall(settings.icefall, model)  # loaded in the warm-up
@@ -128,7 +131,8 @@ def _turn(
 
 def compare(settings: Settings, folder: Path, files: list[Path]) -> dict[str, list[float]]:
     model = folder / "base.pt"
-    turns: dict[str, list[tuple[float, float]]] = {OURS: [], SHIPPED: [], TUNED: []}
+    names = [OURS, *[HALF] * settings.use_bf16, SHIPPED, TUNED]
+    turns: dict[str, list[tuple[float, float]]] = {name: [] for name in names}
     with ExitStack() as stack:
         spawn = multiprocessing.get_context("spawn")
         workers = {
@@ -153,19 +157,20 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         files = _choose_files(settings, folder := Path(name))
         results = compare(settings, folder, list(files))
-        difference = max(
-            np.abs(
-                np.load(path) - np.load(folder / SHIPPED / path.relative_to(folder / OURS))
-            ).max()
-            for path in (folder / OURS).rglob("*.npy")
-        )
+        features = {
+            name: np.concatenate([np.load(path) for path in sorted((folder / name).rglob("*.npy"))])
+            for name in results
+        }
+    difference = np.abs(features[OURS] - features[SHIPPED]).max()
     require(difference < TOLERANCE, f"the features differ from icefall's by {difference:.1e}")
     audio = sum(files.values())
-    print(f"base, {len(files)} files, {audio:.0f} s; the features differ by {difference:.1e}\n")
-    command, loading = results.pop(OURS)
-    rows = {OURS: command - loading, f"{OURS}, with loading the model": command}
-    rows |= {name: seconds for name, (seconds, _) in results.items()}
-    print("| | Time | Audio seconds per second | Against icefall |\n|-|-|-|-|")
+    print(f"base, {len(files)} files, {audio:.0f} s; the features differ by {difference:.1e}")
+    if settings.use_bf16:
+        error = np.linalg.norm(features[HALF] - features[OURS]) / np.linalg.norm(features[OURS])
+        print(f"bfloat16 changes them by {error:.1%} of their norm")
+    rows = {name: seconds - loading for name, (seconds, loading) in results.items()}
+    rows[f"{OURS}, with loading the model"] = results[OURS][0]
+    print("\n| | Time | Audio seconds per second | Against icefall |\n|-|-|-|-|")
     for name, seconds in rows.items():
         speed = f"{audio / seconds:.1f} | {rows[SHIPPED] / seconds:.2f} ×"
         print(f"| {name} | {seconds:.2f} s | {speed} |")

@@ -37,6 +37,15 @@ def assert_agree(one, other):
     np.testing.assert_allclose(one, other, atol=1e-4, rtol=0, strict=True)
 
 
+def test_bfloat16_gives_float32_features_close_to_the_exact_ones(finetuned, tmp_path):
+    audio = write(tmp_path / "a.wav")
+    for narrow in (0, 1):
+        run("embed", finetuned, audio, "--out", tmp_path / str(narrow), "--use-bf16", narrow)
+    exact, near = (np.load(tmp_path / name / "a.npy") for name in "01")
+    assert near.dtype == np.float32
+    assert 1e-4 < np.linalg.norm(near - exact) / np.linalg.norm(exact) < 0.03
+
+
 @pytest.mark.parametrize("layer", [None, 1])
 def test_files_in_a_batch_get_what_they_would_alone(finetuned, tmp_path, layer):
     sizes = {"a": 8000, "b": 16000, "c": 15000, "one": 1, "short": 399, "frame": 400}

@@ -172,6 +172,8 @@ def test_onnx_gives_the_features_and_text_of_its_checkpoint(
         model.embed(clips, differentiable=True)
 
     run("embed", onnx_folder(variant), *clips, "--out", tmp_path, "--layer", 1)
+    with pytest.raises(SystemExit, match="--use-bf16 cannot change"):
+        run("embed", onnx_folder(variant), *clips, "--out", tmp_path / "half", "--use-bf16", 1)
     alone = original.embed(clips[1], layer=1).values.numpy()
     assert_close(np.load(tmp_path / "1.npy"), alone, atol=1e-3, rtol=0)
 

@@ -27,8 +27,9 @@ class EmbedConfig:
     overwrite: bool = setting(False, "replace files that --out has already")
     skip_existing: bool = setting(False, "keep those files and do the rest, as after a kill")
     max_duration: float | None = setting(
-        None, "seconds of audio per batch (default: 60 on a CPU, 400 on a GPU)", above=0
+        None, "seconds of audio at once (default: 60 on a CPU, 400 on a GPU)", above=0
     )
+    use_bf16: bool = setting(False, "compute in bfloat16: faster where that is native, less exact")
     checkpoints: SelectionConfig = section(SelectionConfig)
 
     def __post_init__(self) -> None:

@@ -17,7 +17,7 @@ from ziphubert.inference.embed_config import EmbedConfig, Pooling
 from ziphubert.inference.embedding import Stretch, embed_recordings
 from ziphubert.inference.files import gather_audio, output_paths
 from ziphubert.inference.layers import check_layer, open_up_to, stack_count, weights_digest
-from ziphubert.inference.runtime import Encoder
+from ziphubert.inference.runtime import Encoder, TorchEncoder
 from ziphubert.inference.teachers import OURS, open_codebook
 from ziphubert.labels.kmeans import nearest
 from ziphubert.train.guard import is_out_of_memory
@@ -95,6 +95,10 @@ def _open(config: EmbedConfig) -> tuple[Encoder, int | None, Tensor | None]:
     if config.codebook:
         layer, centres = _clusters(config.codebook, stored, config)
     encoder = open_up_to(stored, layer)
+    if config.use_bf16:
+        if not isinstance(encoder, TorchEncoder):
+            raise UserError(f"{config.model}: is an ONNX export, which --use-bf16 cannot change")
+        encoder.use_bfloat16()
     log.info("Embedding %s with %s", f"layer {layer}" if layer else "output", selected.describe())
     return encoder, layer, None if centres is None else centres.to(encoder.device)
 

@@ -1,6 +1,7 @@
 """Any model's encoder, on the runtime that its files are made for."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Protocol
 
 import torch
@@ -13,6 +14,7 @@ from ziphubert.model.config import EncoderConfig
 from ziphubert.model.heads import Recogniser
 from ziphubert.model.hubert import SpeechEncoder
 from ziphubert.train.models import StoredModel
+from ziphubert.train.precision import autocast
 from ziphubert.train.ranks import local_device
 
 Layers = Sequence[int | None]  # stacks, counted from 1; None is the encoder's output
@@ -40,12 +42,22 @@ class TorchEncoder:
         assert isinstance(encoder, SpeechEncoder)
         self.model, self._encoder, self.config = model, encoder, encoder.config
         self.device = next(model.parameters()).device
+        self._products = torch.float32
+
+    def use_bfloat16(self) -> None:
+        """For the matrix products. The features stay float32."""
+        self._products = torch.bfloat16
+        for module in self._encoder.modules():
+            if isinstance(module, torch.nn.Linear):  # or autocast would convert it for every batch
+                module.bfloat16()
 
     def __call__(
         self, wave: Tensor, samples: Tensor, layers: Layers = (None,)
     ) -> tuple[list[Tensor], Tensor]:
         wave = F.pad(wave, (0, max(0, self.config.front_end.window - wave.shape[1])))
-        encoded = self._encoder.encode(wave.to(self.device), samples.to(self.device))
+        is_narrow = self._products != torch.float32  # if not, a caller's own autocast holds
+        with autocast(self.device, self._products) if is_narrow else nullcontext():
+            encoded = self._encoder.encode(wave.to(self.device), samples.to(self.device))
         assert encoded.lengths is not None
         outputs = [encoded.output if n is None else encoded.stacks[n - 1] for n in layers]
         return outputs, encoded.lengths
