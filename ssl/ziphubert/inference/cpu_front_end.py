@@ -1,6 +1,6 @@
 """The waveform front end for a CPU when no gradient is wanted.
 
-It works through a second of audio at a time, so its activations stay in the processor's
+It works through two seconds of audio at a time, so its activations stay in the processor's
 cache, touch no new pages and never include padding.
 """
 
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ziphubert.model.front_end import FirstBlock, FrontEnd, InnerBlock
 from ziphubert.model.packing import Selection
 
-CHUNK_FRAMES = 50
+CHUNK_FRAMES = 100
 MIN_CHANNELS = 256  # of block 0; a narrower front end loses more to the many calls than it gains
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() == "x86_64"
 _gelu_ = torch.ops.aten.gelu_
@@ -42,20 +42,24 @@ class ChunkedFrontEnd(FrontEnd):
         config, (first, *inner) = self.config, self.conv_layers
         assert isinstance(first, FirstBlock)
         convolutions = [_Convolution(cast(InnerBlock, block)) for block in inner]
-        widest = _Rows(first.conv.out_channels)
         features = wave.new_zeros(len(wave), frames, config.channels)
         for row, count in enumerate(samples.tolist()):
             if (length := min(config.frames(count), frames)) < 1:
                 continue
             (affine,) = first._affine_maps(wave[row : row + 1, :count], None)
-            for number, chunk in enumerate(features[row, :length].split(CHUNK_FRAMES)):
-                start = number * CHUNK_FRAMES * config.hop
+            widen, start = _Product(affine.T), 0
+            # Of equal lengths, since a short remainder would make inefficient products.
+            for chunk in features[row, :length].tensor_split(-(-length // CHUNK_FRAMES)):
                 audio = wave[row, start : start + (len(chunk) - 1) * config.hop + config.window]
                 patches = F.pad(audio.unfold(0, first.kernel, first.stride), (0, 1), value=1.0)
-                x = _gelu_(first.normalised(torch.mm(patches, affine, out=widest(len(patches)))))
+                if first.normalises_channels:
+                    x = _gelu_(first.normalised(widen(patches)))
+                else:
+                    x = widen(patches, gelu=True)
                 for convolution in convolutions:
                     x = _gelu_(convolution(x))
                 chunk.copy_(x)
+                start += len(chunk) * config.hop
         return features.flatten(0, 1)
 
 
@@ -79,10 +83,14 @@ class _Product:
         if HAS_ONEDNN:
             self._weight = torch.ops.mkldnn._reorder_linear_weight(self._weight, 256)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, *, gelu: bool = False) -> Tensor:
         if HAS_ONEDNN:
-            return torch.ops.mkldnn._linear_pointwise(x, self._weight, None, "none", [], "")
-        return F.linear(x, self._weight)
+            after, approximation = ("gelu", "none") if gelu else ("none", "")
+            return torch.ops.mkldnn._linear_pointwise(
+                x, self._weight, None, after, [], approximation
+            )
+        y = F.linear(x, self._weight)
+        return _gelu_(y) if gelu else y
 
 
 class _Convolution:
