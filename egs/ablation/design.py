@@ -20,7 +20,7 @@ class Arm:
     title: str
     preset: str
     pretrained: bool = False
-    teacher: str | None = None  # the arm whose pretrained model makes the labels
+    teacher: str | None = None  # the arm whose first recogniser makes the labels, and trains on
     long: bool = False  # it spends pretraining's time on the transcribed audio as well
 
 
@@ -31,7 +31,6 @@ ARMS = (
     Arm("mel-scratch-long", "no pretraining, same total compute", MEL, long=True),
     Arm("mel-second", "second iteration", MEL, pretrained=True, teacher="mel-mfcc"),
     Arm("waveform-mfcc", "pretrained on MFCC labels", WAVEFORM, pretrained=True),
-    Arm("waveform-scratch", "no pretraining", WAVEFORM),
 )
 
 
@@ -56,7 +55,7 @@ class Design:
         steps, seeds = self.values["steps"], self.seeds
         require(len(steps) == 4, "[steps] has only pretrain, finetune, long and waveform")
         numbers = {"scale": self.scale} | {f"steps.{name}": steps[name] for name in steps}
-        for table in ("pretrain", "finetune", "scratch", "long"):
+        for table in ("pretrain", "second", "finetune", "scratch", "long"):
             settings = self.values[table]
             numbers[f"{table}.max_duration"] = settings.get("max_duration", 1)
             require(
@@ -79,6 +78,7 @@ class Design:
 
     def pretraining(self, arm: Arm) -> dict[str, Any]:
         settings = {"preset": arm.preset} | self.values["model"] | self.values["pretrain"]
+        settings |= self.values["second"] if arm.teacher else {}
         return _lasting(self._steps(arm, "pretrain"), settings)
 
     def finetuning(self, arm: Arm, seed: int) -> dict[str, Any]:

@@ -90,22 +90,19 @@ class Ablation(Recipe):
 
     def _jobs_of(self, arm: Arm) -> Iterator[Job]:
         """Its pretraining, and for each seed fine-tuning and decoding."""
-        train, dev, test = self.splits.values()
-        inputs, model, before = identity(train.text, dev.text), {}, None
-        if arm.pretrained:
-            stages = [self._labelling(arm)] if arm.teacher else []
-            stages.append(self._pretraining(arm))
-            teacher = _teacher(arm)
-            yield self._job(stages, self._pretrained(teacher).name if teacher else None)
-            inputs, before = identity(inputs, stages[-1].inputs), stages[-1].folder.name
-            model = {"pretrained_dir": stages[-1].folder}
-        for seed in self.design.seeds if self.options.stop_stage >= 4 else ():
-            folder, settings = self._finetuned(arm, seed), self.design.finetuning(arm, seed)
-            paths = {"exp_dir": folder}
-            training = self._stage(4, "finetune", settings, paths | model, folder, inputs)
-            search = {"iter": settings["max_steps"], "decoding_method": "ctc_greedy_search"}
-            scored = identity(training.inputs, test.text)
-            decoding = self._stage(5, "decode", search, paths, folder, scored)
+        finetunes = self.options.stop_stage >= 4
+        if (teacher := self._teaching(arm)) and not finetunes:
+            return
+        if teacher:
+            yield self._job([self._labelling(arm), self._pretraining(arm)], teacher.folder.name)
+        elif arm.pretrained:
+            yield self._job([self._pretraining(arm)], None)
+        for seed in self.design.seeds if finetunes else ():
+            training, steps = self._finetuning(arm, seed), self.design.finetuning(arm, seed)
+            search = {"iter": steps["max_steps"], "decoding_method": "ctc_greedy_search"}
+            folder, scored = training.folder, identity(training.inputs, self.splits["test"].text)
+            decoding = self._stage(5, "decode", search, {"exp_dir": folder}, folder, scored)
+            before = self._pretrained(arm).name if arm.pretrained else None
             yield self._job([training, decoding], before)
 
     def _job(self, stages: list[Stage], after: str | None) -> Job:
@@ -116,18 +113,34 @@ class Ablation(Recipe):
     def _labelling(self, arm: Arm) -> Stage:
         folder = self.manifests / "labels"
         paths, inputs = {}, identity(self.splits["train"].audio, self.splits["dev"].audio)
-        if teacher := _teacher(arm):
-            folder, inputs = self.work / "labels-2", self._pretraining(teacher).inputs
-            paths = {"teacher": self._pretrained(teacher)}
+        if teacher := self._teaching(arm):
+            folder, inputs = self.work / "labels-2", teacher.inputs
+            paths = {"teacher": teacher.folder}
         paths["label_dir"] = folder
         return self._stage(2, "label", self.design.labelling(arm), paths, folder, inputs)
 
     def _pretraining(self, arm: Arm) -> Stage:
         labels, folder = self._labelling(arm), self._pretrained(arm)
         settings, paths = self.design.pretraining(arm), {"label_dir": labels.folder}
+        if teacher := self._teaching(arm):
+            paths["pretrained_dir"] = teacher.folder
         return self._stage(
             3, "pretrain", settings, paths | {"exp_dir": folder}, folder, labels.inputs
         )
+
+    def _finetuning(self, arm: Arm, seed: int) -> Stage:
+        folder, settings = self._finetuned(arm, seed), self.design.finetuning(arm, seed)
+        paths = {"exp_dir": folder}
+        inputs = identity(self.splits["train"].text, self.splits["dev"].text)
+        if arm.pretrained:
+            paths["pretrained_dir"] = self._pretrained(arm)
+            inputs = identity(inputs, self._pretraining(arm).inputs)
+        return self._stage(4, "finetune", settings, paths, folder, inputs)
+
+    def _teaching(self, arm: Arm) -> Stage | None:
+        """The fine-tuning that makes its teacher."""
+        teacher = _teacher(arm)
+        return self._finetuning(teacher, self.design.seeds[0]) if teacher else None
 
     def _stage(
         self,
@@ -161,6 +174,7 @@ class Ablation(Recipe):
             folders = [self._finetuned(arm, seed) for seed in self.design.seeds]
             if done >= {folder.name for folder in folders}:
                 behind = [self._pretrained(a) for a in (_teacher(arm), arm) if a and a.pretrained]
+                behind += [teacher.folder] if (teacher := self._teaching(arm)) else []
                 outcomes.append(read_outcome(arm, behind, folders))
             else:
                 unfinished.append(arm.name)

@@ -14,7 +14,7 @@ from ziphubert.report.history import metrics_file, read_history
 _HEADINGS = ("Front end", "Arm", "Minutes", "Dev CER", "Test CER", "Test WER", "Gain")
 _NOTES = """\
 Error rates are in percent: the mean over the fine-tuning seeds, with the lowest and the highest.
-Minutes are those of training one recogniser on one core, with all the pretraining behind it."""
+Minutes are those of training one recogniser on one core, with all the training behind it."""
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,8 @@ class Outcome:
         return fmean(self.rates("test", "cer"))
 
 
-def read_outcome(arm: Arm, pretraining: Sequence[Path], finetuning: Sequence[Path]) -> Outcome:
-    minutes = sum(map(_minutes, pretraining)) + fmean(map(_minutes, finetuning))
+def read_outcome(arm: Arm, behind: Sequence[Path], finetuning: Sequence[Path]) -> Outcome:
+    minutes = sum(map(_minutes, behind)) + fmean(map(_minutes, finetuning))
     scores = [json.loads((folder / SCORES).read_text())["sets"] for folder in finetuning]
     return Outcome(arm, minutes, scores)
 

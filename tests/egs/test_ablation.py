@@ -89,6 +89,10 @@ def test_only_the_chosen_audio_has_text_and_changed_settings_restart_what_rests_
     before, after = stages(""), stages("[relabel]\nlayer = 2")
     changed = {name for name in before if before[name][-1].inputs != after[name][-1].inputs}
     assert changed == {"mel-second-pretrain", "mel-second-seed-1", "mel-second-seed-2"}
+    label_stage, pretraining = before["mel-second-pretrain"]
+    teacher = str(before["mel-mfcc-seed-1"][0].folder)
+    assert teacher in label_stage.command and teacher in pretraining.command
+    assert "mel-second-pretrain" not in {job.name for job in recipe(corpus, stop_stage=3).jobs()}
     kinds = {"label": label.Settings, "pretrain": PretrainConfig, "decode": DecodeConfig}
     for stage in (stage for chain in before.values() for stage in chain):
         if "--pretrained-dir" not in stage.command:
@@ -116,7 +120,7 @@ def test_budgets_follow_the_scale_and_every_run_anneals_to_a_fifth(tmp_path):
     )
     design, paths = Design(path), {"manifest_dir": "d", "exp_dir": "e"}
     runs = [design.finetuning(arm, 1) for arm in ARMS]
-    assert [run["max_steps"] for run in runs] == [1000, 1000, 5000, 1000, 800, 800]
+    assert [run["max_steps"] for run in runs] == [1000, 1000, 5000, 1000, 800]
     assert design.pretraining(ARM["waveform-mfcc"])["max_steps"] == 3200
     for arm, run in zip(ARMS, runs, strict=True):
         loop = build(FinetuneConfig, read_preset(arm.preset, ["finetune"]) | run | paths).training
