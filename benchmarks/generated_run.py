@@ -23,13 +23,13 @@ TONE_FRAMES = 40
 
 
 class Tones:
-    """Cuts of 2 to 4 s: tones in a fixed cycle, each labelled with its number."""
+    """Tones in a fixed cycle, labelled by number. Cuts last 2 to 4 s, or 2 with --batch-shapes."""
 
     fingerprint = "tones"
-    fixed_shapes = ()
 
     def __init__(self, cuts: int, config: PretrainConfig) -> None:
-        self.config, self.samples = config, (100 + np.arange(cuts) % 100) * FRAME_HOP
+        frames = 100 + np.arange(cuts) % (1 if config.crops.batch_shapes else 100)
+        self.config, self.samples = config, frames * FRAME_HOP
         self.planner = Planner(np.arange(cuts), self.samples, config.training.batches, seed=0)
 
     def shapes(self) -> tuple[np.ndarray, np.ndarray]:
@@ -54,6 +54,7 @@ class GeneratedPretraining(Pretraining):
         self.settings = replace(config, prediction=replace(config.prediction, num_classes=TONES))
         self.train: Source = Tones(CUTS, config)
         self.dev: Source = Tones(8, config)
+        self.compiled_shapes = [(self.train.planner.rows(100 * FRAME_HOP), 99)] * config.compile
 
     def build_model(self) -> PretrainModel:
         return PretrainModel(self.settings.model, self.settings.prediction)

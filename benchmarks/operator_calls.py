@@ -17,6 +17,7 @@ from torch.autograd import DeviceType
 
 from ziphubert.cli.arguments import parse
 from ziphubert.cli.main import tune_allocator
+from ziphubert.train import scaled_adam
 from ziphubert.train.bench import Workload, timed
 from ziphubert.train.config import BenchConfig
 
@@ -63,6 +64,7 @@ def main() -> None:
     tune_allocator()
     config = parse(BenchConfig, sys.argv[1:], prog="operator_calls", description=__doc__)
     torch._inductor.config.cpp.enable_kernel_profile = True
+    scaled_adam.CPU_BLOCK = 2**31  # a single block, as on a GPU
     work = Workload(config)
     first = timed(work.forward_backward, work.device) + timed(work.update, work.device)
     print(f"The first step takes {first:.0f} s")

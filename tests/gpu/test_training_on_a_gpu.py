@@ -23,7 +23,12 @@ pytestmark = pytest.mark.gpu
 
 FLAGS = ["--log-interval=10", "--max-duration=9", "--tensorboard=0", "--average-period=5"]
 FLAGS += ["--num-encoder-layers=2", "--downsampling-factor=2", "--encoder-dim=96"]
-FLAGS += ["--encoder-unmasked-dim=64", "--feedforward-dim=128", "--num-workers=1"]
+FLAGS += [
+    "--encoder-unmasked-dim=64",
+    "--feedforward-dim=128",
+    "--num-workers=1",
+    "--batch-shapes=1",
+]
 PRECISIONS = ["--use-bf16=0", "--use-bf16=1", "--use-fp16=1"]
 
 
@@ -103,12 +108,12 @@ def test_a_step_through_nccl_equals_a_step_alone(tmp_path, monkeypatch):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="there is one GPU")
-def test_two_ranks_learn_and_resume(tmp_path, monkeypatch):
+def test_two_ranks_learn_and_resume_compiled(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(runs.ROOT / "ssl"))
     for name in ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"):
         monkeypatch.setenv(name, runs.ENV["GLOO_SOCKET_IFNAME"])
-    for steps in (30, 60):
-        command = generated_run.command(str(tmp_path), *FLAGS, f"--max-steps={steps}")
+    for flags in (["--max-steps=30"], ["--max-steps=60", "--compile=1"]):
+        command = generated_run.command(str(tmp_path), *FLAGS, *flags)
         subprocess.run([*runs.torchrun(2), *command], cwd=runs.ROOT, check=True)
     first, *_, last = runs.metrics(tmp_path)
     assert last["loss_m_0"] < 0.8 * first["loss_m_0"]

@@ -4,9 +4,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import spoken
-from runs import arguments, load, metrics, pretrain
-from ziphubert.cli.main import main
+from runs import load, metrics, pretrain
 from ziphubert.errors import UserError
 from ziphubert.train import compiled
 from ziphubert.train.scaled_adam import ScaledAdam
@@ -36,6 +34,7 @@ def assert_same_but_for_rounding(one, other):
 
 def test_a_run_compiles_once_for_each_shape_and_trains_as_the_eager_one(corpus, tmp_path, graphs):
     flags = [*ONE_STACK, "--batch-shapes", 2, "--num-epochs", 2, "--ref-duration", 0.01]
+    flags += ["--checkpoint-activations", 1]
     eager = pretrain(corpus, tmp_path / "eager", *flags)
     assert not graphs
     fast = pretrain(corpus, tmp_path / "fast", *flags, "--compile", 1)
@@ -43,15 +42,6 @@ def test_a_run_compiles_once_for_each_shape_and_trains_as_the_eager_one(corpus, 
     assert metrics(fast)[-1]["batch_count"] > 8000
     assert load(fast / "epoch-2.pt")["regularisers"][0]["idle"]
     assert_same_but_for_rounding(eager / "epoch-2.pt", fast / "epoch-2.pt")
-
-
-def test_padded_batches_of_any_shape_share_one_compilation(tmp_path, graphs):
-    corpus = spoken.write_corpus(tmp_path, train=spoken.utterances(36), dev=spoken.utterances(2, 1))
-    for name, flags in {"eager": [], "fast": ["--compile", 1]}.items():
-        flags += [*ONE_STACK, "--max-steps", 8, "--drop-last", 1, "--checkpoint-activations", 1]
-        main(["finetune", *arguments(corpus, tmp_path / name, *flags)])
-    assert len(graphs) == 1 + 1
-    assert_same_but_for_rounding(*tmp_path.glob("*/checkpoint-8.pt"))
 
 
 def test_a_missing_compiler_is_one_line(monkeypatch):
@@ -68,8 +58,8 @@ def test_shapes_cannot_change_within_an_epoch_of_a_run_that_does_not_record_them
     content = load(path)
     del content["settings"]["batch_shapes"], content["settings"]["compile"]
     torch.save(content, path)
-    with pytest.raises(SystemExit, match=r"--batch-shapes from .* to 2 in the middle of epoch 1"):
-        pretrain(corpus, exp, "--max-steps", 3, "--batch-shapes", 2)
+    with pytest.raises(SystemExit, match=r"--batch-shapes from .* to 3 in the middle of epoch 1"):
+        pretrain(corpus, exp, "--max-steps", 3, "--compile", 1)
     assert metrics(pretrain(corpus, exp, "--max-steps", 3))[-1]["step"] == 3
 
 

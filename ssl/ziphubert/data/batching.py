@@ -28,7 +28,7 @@ class CropConfig:
     random_crop: bool = setting(True, "crop at a random frame, not at the start", change="epoch")
     batch_shapes: int | None = setting(
         None,
-        "crop all batches to this many shapes, for --compile (default: any number)",
+        "crop all batches to this many shapes (default: 3 with --compile, else any number)",
         low=1,
         high=16,
         change="epoch",

@@ -122,11 +122,12 @@ class TensorDraws:
     def through(self, layer: nn.Module, x: Tensor, table: Tensor, valid: Tensor | None) -> Tensor:
         (drops, gates), (keep, numbers, probes, loss_factor) = self.layout.spans[layer], self.tables
         own = Tables(keep[:, :, drops], numbers[gates], probes[gates], loss_factor)
-        return (self.run if torch.is_grad_enabled() else run_layer)(layer, x, table, valid, own)
+        return self.run(layer, x, table, valid, own)
 
     def report(self) -> None:
         """After the backward pass, give `host` the metrics of the sites that fired."""
-        if (metrics := self.tables.probes.grad) is not None:  # None while the encoder is frozen
-            for row, site in enumerate(self.layout.gates):
-                if isinstance(site, Whiten) and site in self.host.firing:
-                    self.host.metrics[site] = metrics[row]
+        metrics = self.tables.probes.grad
+        assert metrics is not None
+        for row, site in enumerate(self.layout.gates):
+            if isinstance(site, Whiten) and site in self.host.firing:
+                self.host.metrics[site] = metrics[row]

@@ -14,22 +14,21 @@ from torch import Tensor, nn
 
 from ziphubert.errors import UserError
 from ziphubert.model.draws import Draws, HostDraws
-from ziphubert.model.tensor_draws import Layout, Tables, TensorDraws, run_layer
-from ziphubert.train.task import Batch
+from ziphubert.model.tensor_draws import Layout, TensorDraws, run_layer
+from ziphubert.train.task import Batch, Shape
 
 BACKEND: str | Callable[..., Any] = "inductor"
 MAX_GRAPHS = 256  # torch's limit of 8 is for one function, and ours has one per stack and shape
 
-Shape = tuple[int, int]  # rows and frames
-
 
 def compile_whole(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """As one graph, for fixed sizes unless an input is marked."""
+    """As one graph, for fixed sizes."""
     compiled = torch.compile(function, backend=BACKEND, fullgraph=True, dynamic=False)
 
     def run(*arguments: Any) -> Tensor:
         try:
-            with torch._dynamo.config.patch(recompile_limit=MAX_GRAPHS):
+            # Under DDP torch would cut a large layer's graph at the gradient buckets.
+            with torch._dynamo.config.patch(recompile_limit=MAX_GRAPHS, optimize_ddp=False):
                 return compiled(*arguments)
         except torch._dynamo.exc.BackendCompilerFailed as error:
             cause = " ".join(str(error.inner_exception).splitlines()[:2])
@@ -42,27 +41,22 @@ def compile_whole(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 class CompiledLayers:
-    """With `shapes`, one graph for each, and other batches run eagerly; without, one for all."""
+    """A graph for each stack and each of `shapes`. Any other batch runs eagerly.
 
-    def __init__(self, model: nn.Module, shapes: Collection[Shape] = ()) -> None:
+    Symbolic sizes would not do: Inductor pins the number of frames in the backward pass, and then
+    compiles again for every length.
+    """
+
+    def __init__(self, model: nn.Module, shapes: Collection[Shape]) -> None:
         self.layout, self.shapes = Layout(model), shapes
-        self._compiled = compile_whole(run_layer)
+        self._run = compile_whole(run_layer)
 
     @contextmanager
     def drawing(self, batch: Batch, host: HostDraws) -> Iterator[Draws]:
         """Draws that lead through the compiled layers, for a forward and a backward pass."""
-        if self.shapes and batch.tensors["mask"].shape not in self.shapes:
+        if batch.tensors["mask"].shape not in self.shapes:
             yield host
             return
         draws = TensorDraws(host, self.layout, self._run)
         yield draws
         draws.report()
-
-    def _run(
-        self, layer: nn.Module, x: Tensor, table: Tensor, valid: Tensor | None, tables: Tables
-    ) -> Tensor:
-        if not self.shapes:
-            for tensor, dimensions in ((x, 2), (table, 1), (valid, 2), (tables.keep, 1)):
-                for dimension in range(0 if tensor is None else dimensions):
-                    torch._dynamo.maybe_mark_dynamic(tensor, dimension)
-        return self._compiled(layer, x, table, valid, tables)

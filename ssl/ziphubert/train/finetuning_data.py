@@ -68,7 +68,6 @@ class PaddedSource:
     ) -> None:
         self.index, self.tokens, self.config, self.training = index, tokens, config, training
         self.fingerprint = transcribed_fingerprint(index, tokens)
-        self.fixed_shapes = ()
         self.front_end = config.model.encoder.front_end
         self.budget = int(config.training.batches.max_duration * SAMPLE_RATE)
         speeds = config.utterances.speed_factors if training else (1.0,)

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -27,13 +28,14 @@ from ziphubert.train.config import PretrainConfig
 from ziphubert.train.inherit import run_so_far
 from ziphubert.train.models import StoredModel, open_model
 from ziphubert.train.takeover import icefall_run
-from ziphubert.train.task import Batch, Source, Sums
+from ziphubert.train.task import Batch, Shape, Source, Sums
 
 log = logging.getLogger(__name__)
 
 # A longer cut is a recording, not an utterance: it gives an epoch as many crops as fit in it.
 # Where its level is not stored, each is normalised by this much audio around it.
 LONGEST_UTTERANCE = 60 * SAMPLE_RATE
+COMPILED_SHAPES = 3  # each costs a compilation of every stack
 
 
 def masked_batch(
@@ -89,10 +91,10 @@ class CroppedSource:
         batches = batches if training else replace(batches, drop_last=False)
         seed, few = config.training.seed, bool(len(self.lengths))
         self.planner = Planner(visits, self._cropped(sizes), batches, seed, few_sizes=few)
-        self.fixed_shapes = [
-            (self.planner.rows(length), self.front_end.frames(length))
-            for length in self.lengths.tolist()
-        ]
+
+    def full_shapes(self) -> list[Shape]:
+        """With --batch-shapes, those of all batches but an epoch's incomplete one."""
+        return [(self.planner.rows(n), self.front_end.frames(n)) for n in self.lengths.tolist()]
 
     def _cropped(self, samples: np.ndarray) -> np.ndarray:
         if len(self.lengths):
@@ -195,6 +197,8 @@ class Pretraining:
     name = "pretrain"
 
     def __init__(self, config: PretrainConfig) -> None:
+        if config.compile and not config.crops.batch_shapes:
+            config = replace(config, crops=replace(config.crops, batch_shapes=COMPILED_SHAPES))
         train, dev = (
             open_split(config.manifest_dir, split, full_libri=config.full_libri)
             for split in ("train", "dev")
@@ -203,7 +207,9 @@ class Pretraining:
         classes = config.prediction.num_classes or self.labels.num_clusters
         prediction = replace(config.prediction, num_classes=classes)
         self.settings = replace(config, prediction=prediction, label_rate=self.labels.rate)
-        self.train: Source = CroppedSource(train, self.labels, config)
+        source = CroppedSource(train, self.labels, config)
+        self.compiled_shapes: Collection[Shape] = source.full_shapes() if config.compile else ()
+        self.train: Source = source
         self.dev: Source = CroppedSource(dev, dev_labels, config, training=False)
 
     def build_model(self) -> PretrainModel:

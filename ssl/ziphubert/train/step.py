@@ -13,13 +13,13 @@ from torch.nn.parallel import DistributedDataParallel
 from ziphubert.model.draws import HostDraws
 from ziphubert.model.regularisers import Regularisers
 from ziphubert.model.sites import GradientSite
-from ziphubert.train.compiled import CompiledLayers, Shape, compile_whole
+from ziphubert.train.compiled import CompiledLayers, compile_whole
 from ziphubert.train.precision import LossScale, autocast
 from ziphubert.train.probes import front_end_peaks
 from ziphubert.train.ranks import Ranks
 from ziphubert.train.scaled_adam import ScaledAdam
 from ziphubert.train.status import PendingStatus, StepInput, reduce_together
-from ziphubert.train.task import Batch, Sums
+from ziphubert.train.task import Batch, Shape, Sums
 
 
 class Stepper:
@@ -37,8 +37,8 @@ class Stepper:
             self._ddp = DistributedDataParallel(model)
             self._ddp.register_comm_hook(None, self._check_and_share)
 
-    def compile(self, shapes: Collection[Shape] = ()) -> None:
-        """From now on; `shapes` are those of all regular batches, if they are few."""
+    def compile(self, shapes: Collection[Shape]) -> None:
+        """The optimiser, and the layers for batches of these shapes."""
         self._compiled = CompiledLayers(self.model, shapes)
         self.optimizer.compile(compile_whole)
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ziphubert.data.plan import Planner
 
 Sums = dict[str, np.ndarray]  # added over frames, batches and ranks; has "loss" and "frames"
+Shape = tuple[int, int]  # rows and frames
 
 
 @dataclass(frozen=True)
@@ -36,10 +37,6 @@ class Source(Protocol):
     planner: Planner
     fingerprint: str  # of the cuts
 
-    @property
-    def fixed_shapes(self) -> Collection[tuple[int, int]]:
-        """Rows and frames of the full batches if the plan keeps to a few, or else none."""
-
     def load(self, cuts: np.ndarray, rng: np.random.Generator) -> Batch: ...
 
     def shapes(self) -> tuple[np.ndarray, np.ndarray]:
@@ -53,6 +50,7 @@ class Task(Protocol):
     settings: Any  # the dataclass of all settings of the command
     train: Source
     dev: Source
+    compiled_shapes: Collection[Shape]  # of the batches that run compiled; none without --compile
 
     def build_model(self) -> nn.Module:
         """A module that maps `(batch tensors, draws)` to the summed loss and the sums to log."""
