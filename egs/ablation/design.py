@@ -53,7 +53,7 @@ class Design:
 
     def _check(self) -> None:
         steps, seeds = self.values["steps"], self.seeds
-        require(len(steps) == 4, "[steps] has only pretrain, finetune, long and waveform")
+        require(len(steps) == 5, "[steps] has only pretrain, second, finetune, long and waveform")
         numbers = {"scale": self.scale} | {f"steps.{name}": steps[name] for name in steps}
         for table in ("pretrain", "second", "finetune", "scratch", "long"):
             settings = self.values[table]
@@ -79,7 +79,7 @@ class Design:
     def pretraining(self, arm: Arm) -> dict[str, Any]:
         settings = {"preset": arm.preset} | self.values["model"] | self.values["pretrain"]
         settings |= self.values["second"] if arm.teacher else {}
-        return _lasting(self._steps(arm, "pretrain"), settings)
+        return _lasting(self._steps(arm, "second" if arm.teacher else "pretrain"), settings)
 
     def finetuning(self, arm: Arm, seed: int) -> dict[str, Any]:
         steps = self._steps(arm, "long" if arm.long else "finetune")
