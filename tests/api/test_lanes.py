@@ -22,7 +22,10 @@ def threads():
 )
 def test_lanes_share_the_threads_and_the_audio(threads, count, seconds, lanes):
     threads(count)
-    assert count_lanes(seconds) == lanes
+    assert count_lanes(seconds, 5) == lanes
+    assert count_lanes(seconds, 36) == min(lanes, 2)
+    with torch.autocast("cpu"):
+        assert count_lanes(seconds, 5) == 1
 
 
 def test_each_lane_has_its_share_and_the_caller_keeps_its_threads_even_after_an_error(threads):

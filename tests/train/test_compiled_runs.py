@@ -2,11 +2,15 @@
 
 import pytest
 import torch
+from torch._inductor.exc import TritonMissing
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from runs import load, metrics, pretrain
 from ziphubert.errors import UserError
 from ziphubert.train import compiled
+from ziphubert.train.config import CheckpointConfig
+from ziphubert.train.experiment import Experiment
+from ziphubert.train.rewind import Rewind
 from ziphubert.train.scaled_adam import ScaledAdam
 
 ONE_STACK = ["--num-encoder-layers", 2, "--downsampling-factor", 2, "--encoder-dim", 16]
@@ -14,12 +18,12 @@ ONE_STACK = ["--num-encoder-layers", 2, "--downsampling-factor", 2, "--encoder-d
 
 @pytest.fixture
 def graphs(monkeypatch):
-    """Each graph that is compiled. They run as they are: the gradients have their own test."""
+    """Each graph that is compiled."""
     seen = []
 
-    def backend(graph, _):
+    def backend(graph, inputs):
         seen.append(graph)
-        return graph.forward
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     torch.compiler.reset()
     monkeypatch.setattr(compiled, "BACKEND", backend)
@@ -44,12 +48,13 @@ def test_a_run_compiles_once_for_each_shape_and_trains_as_the_eager_one(corpus, 
     assert_same_but_for_rounding(eager / "epoch-2.pt", fast / "epoch-2.pt")
 
 
-def test_a_missing_compiler_is_one_line(monkeypatch):
+@pytest.mark.parametrize("error", [OSError("Cannot find a compiler"), TritonMissing(None)])
+def test_a_missing_compiler_is_one_line(monkeypatch, error):
     def backend(*_):
-        raise OSError("no working C++ compiler")
+        raise error
 
     monkeypatch.setattr(compiled, "BACKEND", backend)
-    with pytest.raises(UserError, match=r"no working C\+\+ compiler.*--compile 0"):
+    with pytest.raises(UserError, match=r"Cannot find a .*--compile 0"):
         compiled.compile_whole(lambda x: x + 1)(torch.ones(2))
 
 
@@ -77,4 +82,11 @@ def test_the_optimisers_calls_do_not_grow_with_the_model():
             optimizer.step(0.01)
         return counter.count
 
-    assert calls(range(2)) == calls(range(300))
+    assert calls(range(2)) == calls(range(300)) < 170
+
+
+def test_switching_compilation_does_not_repeat_a_rewind(tmp_path):
+    def rewind(compile):
+        return Rewind(Experiment(tmp_path), CheckpointConfig(start_epoch=2), {"compile": compile})
+
+    assert rewind(True).settings == rewind(False).settings

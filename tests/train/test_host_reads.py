@@ -93,7 +93,7 @@ def test_the_host_reads_one_status_a_step_late_and_nothing_else(corpus, exp, rea
     micro_batches = STEPS * ACCUMULATED
     assert reads == {
         "PendingStatus.read": STEPS - 1,
-        "RunningAverage._add_snapshot": STEPS // 2,
+        "RunningAverage._add_snapshot": STEPS // 2 - 1,  # every second step, and a step late too
         # These three make or read tensors of the host's own.
         "Regularisers.draw": micro_batches,
         "SeededDropout.__init__": micro_batches,

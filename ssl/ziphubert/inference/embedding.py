@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ziphubert.data.audio import AudioError
-from ziphubert.inference.lanes import count_lanes
 from ziphubert.inference.runtime import Encoder, Layers, TorchEncoder
 from ziphubert.inference.windows import Window, process_recordings
 from ziphubert.labels.windowing import Windowing
@@ -47,8 +46,7 @@ def embed_recordings(
     pieces = _pieces(_windowing(encoder), recordings)
     seconds = batch_seconds or BATCH_SECONDS[encoder.device.type]
     on_torchs_threads = isinstance(encoder, TorchEncoder) and encoder.device.type == "cpu"
-    lanes = count_lanes(seconds) if on_torchs_threads else 1
-    done = process_recordings(pieces, encode, seconds, lanes)
+    done = process_recordings(pieces, encode, seconds, with_lanes=on_torchs_threads)
     for _, group in itertools.groupby(done, lambda each: each.key.recording):
         yield (_own_frames(each.key, each.results) for each in group)
 

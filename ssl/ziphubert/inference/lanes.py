@@ -16,9 +16,11 @@ Result = TypeVar("Result")
 LANE_SECONDS = 15.0  # of audio; in smaller batches the deepest stack's products are inefficient
 
 
-def count_lanes(batch_seconds: float) -> int:
-    """The most that share both the threads evenly and a budget of so much audio."""
-    threads, most = torch.get_num_threads(), max(1, int(batch_seconds / LANE_SECONDS))
+def count_lanes(seconds: float, longest: float) -> int:
+    """The most that share the threads evenly, and about so many seconds in rows of `longest`."""
+    if torch.is_autocast_enabled("cpu"):  # it holds for the caller's thread only
+        return 1
+    threads, most = torch.get_num_threads(), max(1, round(seconds / max(LANE_SECONDS, longest)))
     return max(lanes for lanes in range(1, min(threads, most) + 1) if threads % lanes == 0)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ziphubert.data.audio import FRAME_WIDTH, SAMPLE_RATE, AudioError
 from ziphubert.data.segments import split_at_pauses
-from ziphubert.inference.lanes import in_lanes
+from ziphubert.inference.lanes import count_lanes, in_lanes
 
 Key = TypeVar("Key")
 Result = TypeVar("Result")
@@ -57,12 +57,13 @@ def process_recordings(
     recordings: Iterable[tuple[Key, Iterable[Window]]],
     process: Callable[[Tensor, Tensor], Sequence[Result]],
     batch_seconds: float,
-    lanes: int = 1,
+    *,
+    with_lanes: bool = False,
 ) -> Iterator[Processed[Key, Result]]:
     """Yield the recordings in the order given, as each is finished.
 
     `process` takes zero-padded `[rows, samples]` and the rows' lengths, and returns one result per
-    row. Its batches mix the windows of neighbouring recordings. So many `lanes` of them share
+    row. Its batches mix the windows of neighbouring recordings. `with_lanes`, several of them share
     `batch_seconds`, and run at once.
     """
     budget = batch_seconds * SAMPLE_RATE
@@ -76,10 +77,10 @@ def process_recordings(
             pool.append(_Waiting(current, first, audio))
             pooled += max(len(audio), FRAME_WIDTH)
             if pooled >= POOLED_BATCHES * budget:
-                _process_pool(pool, process, budget, lanes)
+                _process_pool(pool, process, budget, with_lanes)
                 yield from unfinished[:-1]
                 unfinished, pool, pooled = [current], [], 0
-    _process_pool(pool, process, budget, lanes)
+    _process_pool(pool, process, budget, with_lanes)
     yield from unfinished
 
 
@@ -94,14 +95,17 @@ def _process_pool(
     pool: list[_Waiting],
     process: Callable[[Tensor, Tensor], Sequence[Result]],
     budget: float,
-    lanes: int,
+    with_lanes: bool,
 ) -> None:
     def run(batch: list[int]) -> dict[int, Result]:
         return dict(zip(batch, process(*_padded([pool[n].audio for n in batch])), strict=True))
 
-    batches = _batches([len(waiting.audio) for waiting in pool], budget / lanes)
+    lengths = [len(waiting.audio) for waiting in pool]
+    longest = max(lengths, default=0) / SAMPLE_RATE
+    lanes = count_lanes(budget / SAMPLE_RATE, longest) if with_lanes else 1
+    batches = _batches(lengths, budget / lanes)
     # The largest first, so that the lanes end together.
-    batches.sort(key=lambda batch: -len(batch) * len(pool[batch[0]].audio))
+    batches.sort(key=lambda batch: -len(batch) * lengths[batch[0]])
     results = {n: result for part in in_lanes(run, batches, lanes) for n, result in part.items()}
     for number, waiting in enumerate(pool):
         waiting.owner.results.append((waiting.first, results[number]))

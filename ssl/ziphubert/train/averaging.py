@@ -26,9 +26,9 @@ class RunningAverage:
         """Call after every step, skipped ones too: `interval_average` counts on each snapshot."""
         self._add_snapshot()
         if step % self.period == 0 and weights:
-            device = next(iter(weights.values())).device
-            self._snapshot = step, HostCopy((weights[name] for name in self._mean), device)
-            if device.type == "cpu":  # a GPU's snapshot is added once its next step is queued
+            values = [weights[name] for name in self._mean]
+            self._snapshot = step, HostCopy(values, values[0].device)
+            if values[0].is_cpu:  # a GPU's snapshot is added once its next step is queued
                 self._add_snapshot()
 
     def _add_snapshot(self) -> None:

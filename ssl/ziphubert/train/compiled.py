@@ -30,11 +30,12 @@ def compile_whole(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
             # Under DDP torch would cut a large layer's graph at the gradient buckets.
             with torch._dynamo.config.patch(recompile_limit=MAX_GRAPHS, optimize_ddp=False):
                 return compiled(*arguments)
-        except torch._dynamo.exc.BackendCompilerFailed as error:
-            cause = " ".join(str(error.inner_exception).splitlines()[:2])
+        except torch._dynamo.exc.ShortenTraceback as error:  # the base of the backend's failures
+            cause = " ".join(str(error).splitlines()[:2])
             raise UserError(
                 f"torch could not compile the model ({cause}). It needs a C++ compiler, and "
-                "Triton on a GPU; --compile 0 trains without"
+                "Triton on a GPU. --compile 0 trains without; within an epoch, keep its "
+                "--batch-shapes (3 by default)"
             ) from error
 
     return run

@@ -13,7 +13,7 @@ from ziphubert.train.experiment import Experiment, Saved
 log = logging.getLogger(__name__)
 
 # A command that differs only in these trains the same model, so it repeats a rewind.
-_INCIDENTAL = {"max_steps", "num_epochs", "num_workers", "checkpoint_activations"} | {
+_INCIDENTAL = {"max_steps", "num_epochs", "num_workers", "checkpoint_activations", "compile"} | {
     field.name for part in (CheckpointConfig, GuardConfig, LogConfig) for field in leaves(part)
 }
 
