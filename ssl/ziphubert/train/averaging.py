@@ -25,7 +25,7 @@ class RunningAverage:
     def update(self, weights: Weights, step: int) -> None:
         """Call after every step, skipped ones too: `interval_average` counts on each snapshot."""
         self._add_snapshot()
-        if step % self.period == 0 and weights:
+        if step % self.period == 0 and self._mean:  # only rank 0 keeps one
             values = [weights[name] for name in self._mean]
             self._snapshot = step, HostCopy(values, values[0].device)
             if values[0].is_cpu:  # a GPU's snapshot is added once its next step is queued
