@@ -4,6 +4,7 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
+from ziphubert.cli.arguments import check_flags
 from ziphubert.errors import UserError, require
 from ziphubert.settings import flag, preset_names, setting
 
@@ -48,7 +49,8 @@ class Options:
         for command in ("prepare", "label", "pretrain", "finetune", "decode", "export"):
             try:
                 words = shlex.split(getattr(self, f"{command}_flags"))
-            except ValueError as error:
+                check_flags(command, words)
+            except (ValueError, UserError) as error:
                 raise UserError(f"--{command}-flags: {error}") from None
             given = {word.partition("=")[0].replace("_", "-") for word in words}
             for name in map(flag, ("exp_dir", "manifest_dir", "label_dir", "out", "preset")):

@@ -15,6 +15,7 @@ from egs.ending import SCORES, show_pretrained, show_results
 from egs.options import Options
 from egs.stages import Stage, identity
 from ziphubert.errors import require
+from ziphubert.files import write_text
 from ziphubert.settings import as_text, flag
 
 EGS = Path(__file__).parent
@@ -97,12 +98,11 @@ class Recipe:
             if pretrained is None:
                 stage = self.stage(2, "label", flags, labels, LABELS, audio)
             else:
-                # These come last: any other teacher, layer or codebook is the first round's.
+                # These come last: any other features or codebook are the first round's.
                 flags += ["--teacher", pretrained.folder, "--layer", as_text(options.layer)]
+                flags += ["--codebook", "none", "--balanced", "0"]
                 inputs = identity(audio, _model_identity(pretrained))
-                stage = self.stage(
-                    2, "label", [*flags, "--codebook", "none"], labels, LABELS, inputs
-                )
+                stage = self.stage(2, "label", flags, labels, LABELS, inputs)
                 stage = replace(stage, title=f"label, iteration {iteration}")
             yield stage
             if options.stop_stage < 3:
@@ -144,6 +144,13 @@ class Recipe:
         # The stage's record stays outside the folder, which is there to be handed on.
         yield self.stage(6, "export", flags, out.parent, EXPORTED, _model_identity(model))
         return out
+
+    def transcripts_file(self, text: str) -> Path:
+        """It is written only if it differs, as a new time of change would repeat stage 1."""
+        path = self.work / "transcripts.tsv"
+        if not path.exists() or path.read_text(encoding="utf-8") != text:
+            write_text(path, text)
+        return path
 
     def folder_stage(self, audio: Path, transcripts: Path | None) -> Stage:
         """Stage 1 for a folder that `ziphubert prepare` reads."""

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ziphubert.cli.arguments import check_flags
 from ziphubert.errors import UserError, require
+from ziphubert.settings import as_flags
 
 SETTINGS = "experiment.toml"
 MEL, WAVEFORM = "tiny-mel", "tiny"
@@ -72,6 +74,11 @@ class Design:
             and 0 < len(seeds) == len({seed for seed in seeds if isinstance(seed, int)}),
             "seeds must be a list of different whole numbers",
         )
+        for arm in ARMS:
+            check_flags("finetune", as_flags(self.finetuning(arm, seeds[0])))
+            if arm.pretrained:
+                check_flags("label", as_flags(self.labelling(arm)))
+                check_flags("pretrain", as_flags(self.pretraining(arm)))
 
     def labelling(self, arm: Arm) -> dict[str, Any]:
         return self.values["relabel" if arm.teacher else "label"]

@@ -21,7 +21,7 @@ from egs.stages import Stage, identity
 from ziphubert.data.workers import usable_cores
 from ziphubert.errors import UserError, require
 from ziphubert.files import write_text
-from ziphubert.settings import as_text, flag
+from ziphubert.settings import as_flags, flag
 
 RESULTS, PLOT = "results.md", "results.png"
 _OPTIONS = ("recipe", "audio", "stage", "stop_stage", "work_dir", "nproc")
@@ -48,16 +48,14 @@ class Ablation(Recipe):
         self.design = Design(self.work / SETTINGS)
 
     def prepare_stages(self) -> Iterator[Stage]:
-        audio, path = self.work / "audio", self.work / "transcripts.tsv"
+        audio = self.work / "audio"
         utterances = split.read_corpus(self.corpus / part for part in split.PARTS)
-        text = split.transcripts(utterances)
-        if not path.exists() or path.read_text(encoding="utf-8") != text:
-            write_text(path, text)
+        texts = self.transcripts_file(split.transcripts(utterances))
         audio.mkdir(parents=True, exist_ok=True)
         for part in split.PARTS:  # links, which leave out the corpus's other parts
             (audio / part).unlink(missing_ok=True)
             (audio / part).symlink_to(self.corpus / part)
-        yield self.folder_stage(audio, path)
+        yield self.folder_stage(audio, texts)
 
     def stages(self) -> Iterator[Stage]:
         options = self.options
@@ -153,8 +151,7 @@ class Ablation(Recipe):
     ) -> Stage:
         """Settings count as input: a run that changed them midway would be of no arm at all."""
         line = [sys.executable, "-m", "ziphubert", command]
-        for name, value in ({"manifest_dir": self.manifests} | paths | settings).items():
-            line += [flag(name), as_text(value)]
+        line += as_flags({"manifest_dir": self.manifests} | paths | settings)
         inputs = identity(inputs, sorted(settings.items()))
         result, trains = _RESULT_OF[command], number in (3, 4)
         return Stage(number, command, line, folder, result, inputs, trains=trains)

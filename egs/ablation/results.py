@@ -6,15 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
+import numpy as np
 from egs.ablation.design import MEL, Arm
 from egs.ending import SCORES
 
-from ziphubert.report.history import metrics_file, read_history
+from ziphubert.report.history import last, metrics_file, read_history
 
 _HEADINGS = ("Front end", "Arm", "Minutes", "Dev CER", "Test CER", "Test WER", "Gain")
 _NOTES = """\
 Error rates are in percent: the mean over the fine-tuning seeds, with the lowest and the highest.
-Minutes are those of training one recogniser on one core, with all the training behind it."""
+Minutes are those of training one recogniser on one core, with all the training behind it, at each
+run's median speed."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,9 @@ def _front_end(arm: Arm) -> str:
 
 
 def _minutes(folder: Path) -> float:
-    return read_history(metrics_file(folder)).latest("elapsed") / 60
+    """At the run's median speed, which a spell of other work on the machine does not move."""
+    train = read_history(metrics_file(folder)).train
+    return last(train["audio_seconds"]) / float(np.nanmedian(train["throughput"])) / 60
 
 
 def _spread(rates: Sequence[float]) -> str:

@@ -22,7 +22,7 @@ from ziphubert.data.summary import length
 from ziphubert.errors import UserError, require
 from ziphubert.export.config import ExportConfig
 from ziphubert.files import write_text
-from ziphubert.settings import as_text, flag
+from ziphubert.settings import as_flags
 from ziphubert.train.config import PretrainConfig
 from ziphubert.train.finetuning_config import FinetuneConfig
 
@@ -61,10 +61,10 @@ class Custom(Recipe):
         return ["--num-clusters", str(sizing.count_clusters(self.train.seconds.sum(), taught))]
 
     def pretrain_flags(self) -> Flags:
-        return _as_flags(self._sized[3][0])
+        return as_flags(self._sized[3][0])
 
     def finetune_flags(self) -> Flags:
-        return _as_flags(self._sized[4][0])
+        return as_flags(self._sized[4][0])
 
     def processes_for(self, number: int) -> int:
         """A small corpus cannot keep every GPU busy."""
@@ -73,14 +73,8 @@ class Custom(Recipe):
 
     def _check_export_flags(self) -> None:
         """So that a mistake in them shows before any training."""
-        flags = [
-            "MODEL",
-            "--out",
-            "OUT",
-            "--format",
-            "onnx",
-            *shlex.split(self.options.export_flags),
-        ]
+        flags = ["MODEL", "--out", "OUT", "--format", "onnx"]
+        flags += shlex.split(self.options.export_flags)
         parse(ExportConfig, flags, prog="ziphubert export", description=None)
 
     def _size(self) -> None:
@@ -136,16 +130,12 @@ class Custom(Recipe):
     ) -> Forecast:
         """Parses the flags as the command will, so a mistake in them shows before any training."""
         given = self.options.pretrain_flags if number == 3 else self.options.finetune_flags
-        flags = [*_as_flags(self._sized[number][0]), *shlex.split(given), "--preset", self.preset]
+        flags = [*as_flags(self._sized[number][0]), *shlex.split(given), "--preset", self.preset]
         flags += ["--manifest-dir", str(self.manifests)]
         flags += ["--exp-dir", str(self.work / self.preset / name)]
         kind = PretrainConfig if number == 3 else FinetuneConfig
         config: Any = parse(kind, flags, prog=f"ziphubert {name.split('-')[0]}", description=None)
         return Forecast.of(name, config.training, seconds.sum(), self.processes_for(number), device)
-
-
-def _as_flags(settings: sizing.Settings) -> list[str]:
-    return [word for name, value in settings.items() for word in (flag(name), as_text(value))]
 
 
 RECIPE = Custom

@@ -66,8 +66,6 @@ def size_pretraining(seconds: np.ndarray, preset: str, device: Device) -> tuple[
     smallest = min(_SMALLEST_BATCH, max(1.0, total / 4))
     settings, processes = _batch(total, _PRETRAIN_STEP_SECONDS[family], smallest, defaults, device)
     settings |= _length(total, settings, processes, defaults, _MOST_STEPS[family])
-    audio = total * settings["num_epochs"]
-    settings["ref_duration"] = _rounded(min(defaults["ref_duration"], audio / _SCHEDULES_END))
     # A span of 200 ms would hide most of a clip of one word.
     short = {"mask_length": 5} if np.median(used) < 1 else {}
     return settings | short | {"min_keep_size": keep, "keep_last_epochs": _KEPT_EPOCHS}, processes
@@ -112,6 +110,7 @@ def _length(
     steps = epochs * per_epoch
     return {
         "num_epochs": epochs,
+        "ref_duration": _rounded(min(defaults["ref_duration"], total * epochs / _SCHEDULES_END)),
         "warmup_batches": int(min(defaults["warmup_batches"], steps / 10)),
         "average_period": max(1, int(min(defaults["average_period"], per_epoch))),
     }

@@ -11,7 +11,6 @@ from egs.recipe import Recipe
 from egs.stages import Stage
 
 from ziphubert.errors import UserError, require
-from ziphubert.files import write_text
 
 DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 CLIP_NAME = re.compile(r"(?P<digit>[0-9])_.+_(?P<take>[0-9]+)\.(wav|flac)", re.IGNORECASE)
@@ -31,10 +30,7 @@ class SpokenDigits(Recipe):
         require(self.audio.is_dir(), f"{options.audio}: no such folder")
 
     def prepare_stages(self) -> Iterator[Stage]:
-        table, text = self.work / "transcripts.tsv", transcripts(self.audio)
-        if not table.exists() or table.read_text(encoding="utf-8") != text:
-            write_text(table, text)
-        yield self.folder_stage(self.audio, table)
+        yield self.folder_stage(self.audio, self.transcripts_file(transcripts(self.audio)))
 
 
 def transcripts(folder: Path) -> str:

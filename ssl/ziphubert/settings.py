@@ -96,6 +96,10 @@ def as_text(value: Any) -> str:
     return str(int(value)) if isinstance(value, bool) else "none" if value is None else str(value)
 
 
+def as_flags(values: Mapping[str, Any]) -> list[str]:
+    return [word for name, value in values.items() for word in (flag(name), as_text(value))]
+
+
 def unknown_name(name: str, cls: type) -> str:
     nearest = difflib.get_close_matches(name, [field.name for field in leaves(cls)], n=1)
     return f"unknown setting {flag(name)}" + "".join(f"; did you mean {flag(n)}?" for n in nearest)

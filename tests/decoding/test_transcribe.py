@@ -128,3 +128,14 @@ def test_out_gets_a_file_per_recording_and_loses_none(transcribe, tmp_path):
     assert (out / "b.1.txt").read_text() == "corrected"
     transcribe(audio, "--out", out, "--overwrite", 1)
     assert (out / "b.1.txt").read_text() == "abc fed\n"
+
+
+def test_two_names_of_one_output_file_lose_no_transcript(transcribe, tmp_path):
+    """As on a file system that ignores case."""
+    audio, out = tmp_path / "audio", tmp_path / "out"
+    write(audio / "a/talk.wav")
+    write(audio / "b/talk.wav")
+    (out / "a").mkdir(parents=True)
+    (out / "b").symlink_to("a")
+    with pytest.raises(SystemExit, match=r"b/talk.txt: exists"):
+        transcribe(audio, "--out", out)

@@ -135,6 +135,8 @@ def test_budgets_follow_the_scale_and_every_run_anneals_to_a_fifth(tmp_path):
         ("scael = 1", "scael is none of scale"),
         ("scale = 0", "scale must be a number above 0"),
         ("seeds = [1, 1]", "seeds must be a list of different"),
+        ("[finetune]\nmask_porb = 0.1", "unknown setting --mask-porb; did you mean --mask-prob"),
+        ("[second]\nbase_lr = 'high'", "--base-lr must be a number"),
         ("steps = 5", "steps must be a table"),
         ("[pretrain]\nmax_steps = 5", "takes its length from"),
     ],
@@ -149,8 +151,12 @@ def test_the_table_measures_gains_from_the_best_arm_without_pretraining(tmp_path
     def run(minutes, cer=0):
         folder = tmp_path / f"{minutes}-{cer}"
         folder.mkdir()
-        line = {"split": "train", "step": 1, "elapsed": 60 * minutes, "version": 1}
-        (folder / "metrics.jsonl").write_text(json.dumps(line) + "\n")
+        lines = [
+            {"split": "train", "step": n, "audio_seconds": n * 2000 * minutes, "throughput": speed}
+            for n, speed in enumerate([100, 7, 100], 1)
+        ]
+        text = "".join(json.dumps(line | {"version": 1}) + "\n" for line in lines)
+        (folder / "metrics.jsonl").write_text(text)
         sets = {"dev": {"cer": 90 - cer}, "test": {"cer": cer, "wer": 2 * cer}}
         (folder / "last-decode.json").write_text(json.dumps({"sets": sets}))
         return folder

@@ -95,7 +95,7 @@ def test_the_custom_recipe_follows_its_data_to_a_score(run, tmp_path, capsys):
     clips, table = write_clips(tmp_path / "audio", 5, seconds=(0.6, 0.9)), tmp_path / "t.csv"
     write_texts(table, clips)
     flags, work = ("--transcripts", "t.csv", "--iterations", "2"), tmp_path / "work/custom"
-    flags += ("--label-flags", "--teacher none --num-clusters 7")
+    flags += ("--label-flags", "--teacher none --num-clusters 7 --balanced 1")
     flags += ("--export-flags", "--format safetensors")  # tracing for ONNX takes long
     assert run(*flags) == "prepare label pretrain label pretrain finetune decode export"
     ending = capsys.readouterr().out.rpartition("Stage 6")[2]
@@ -151,10 +151,10 @@ def test_labelling_elsewhere_does_not_fix_the_sizing(run, tmp_path, capsys):
     assert not (tmp_path / "work/custom/sizing").exists()
 
 
-def test_a_mistyped_flag_shows_before_any_training(run, tmp_path):
+def test_flags_that_conflict_show_before_any_training(run, tmp_path):
     write_texts(tmp_path / "t.csv", write_clips(tmp_path / "audio", 3))
-    with pytest.raises(UserError, match="did you mean --max-steps"):
-        run("--transcripts", "t.csv", "--finetune-flags", "--max-step 3")
+    with pytest.raises(UserError, match="not both"):
+        run("--transcripts", "t.csv", "--finetune-flags", "--use-fp16 1 --use-bf16 1")
     assert not list(tmp_path.rglob("*.pt"))
 
 
@@ -164,6 +164,9 @@ def test_a_mistyped_flag_shows_before_any_training(run, tmp_path):
         ("--recipe custom", "needs --audio FOLDER"),
         ("--recipe custom --audio typo", "typo: no such folder"),
         ("--recipe librispeech --transcripts t.csv", "takes no --transcripts"),
+        ("--recipe librispeech --finetune-flags=--max-step=3", "finetune-flags: .*--max-steps"),
+        ("--recipe librilight --decode-flags=--avg=many", "decode-flags: --avg must be a whole"),
+        ("--export-flags=--format=zip", "export-flags: --format must be one of"),
         ("--recipe mine", "must be one of .*custom, demo"),
         ("--recipe custom --stage 4 --stop-stage 3", "--stage is after --stop-stage"),
         ("--recipe custom --pretrain-flags=--exp-dir=x", "cannot hold --exp-dir"),

@@ -39,6 +39,13 @@ def test_librispeech_on_four_large_gpus_gets_the_published_run():
         assert getattr(config, name) == getattr(published, name)
 
 
+@pytest.mark.parametrize("hours", [0.2, 1, 5])
+def test_a_short_fine_tuning_of_base_outlasts_the_regularisers_schedules(hours):
+    sized, _ = sizing.size_finetuning(np.full(int(hours * 360), 10.0), "base", device())
+    config = loop_config("base", "finetune", sized)
+    assert hours * 3600 * config.num_epochs / config.ref_duration > 25_000
+
+
 def test_a_small_gpu_keeps_the_step_and_accumulates():
     sized, _ = sizing.size_pretraining(np.full(281_241, 12.3), "base", device(1, gigabytes=8))
     assert sized["max_duration"] < 100

@@ -13,6 +13,7 @@ from ziphubert.asr.text import Normaliser
 from ziphubert.asr.tokens import Tokens
 from ziphubert.cli.arguments import parse
 from ziphubert.cli.main import main
+from ziphubert.errors import UserError
 from ziphubert.model.heads import Recogniser
 from ziphubert.train.config import Eden
 from ziphubert.train.finetuning_config import FinetuneConfig
@@ -240,3 +241,9 @@ main(["finetune", *sys.argv[1:]])
 kept = {"model": models[0].state_dict(), "assets": {"tokens": models[0].tokens.to_asset()}}
 torch.save(kept, f"{sys.path[0]}/rank-{os.environ['RANK']}.pt")
 """
+
+
+def test_a_run_that_has_saved_only_its_random_start_is_no_model(pretrained, tmp_path):
+    shutil.copy(pretrained / "checkpoint-0.pt", tmp_path)
+    with pytest.raises(UserError, match="has saved no trained weights yet"):
+        open_model(tmp_path)

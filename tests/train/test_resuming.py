@@ -39,6 +39,19 @@ def test_two_resumptions_change_nothing(corpus, tmp_path, flags):
     assert figures(whole) == figures(parts)
 
 
+def test_another_ref_duration_leaves_the_learning_rate_alone(corpus, tmp_path):
+    flags = ("--lr-hours", 0.001, "--max-steps")
+    whole = pretrain(corpus, tmp_path / "whole", *flags, 6)
+    path = pretrain(corpus, tmp_path / "parts", *flags, 3) / "checkpoint-3.pt"
+    content = load(path)
+    del content["progress"]["full_batch_seconds"]  # as 0.1.0 saved it
+    torch.save(content, path)
+    for steps, duration in ((4, 50), (6, 0.1)):
+        parts = pretrain(corpus, tmp_path / "parts", *flags, steps, "--ref-duration", duration)
+    rates = [[line["learning_rate"] for line in metrics(run)] for run in (whole, parts)]
+    assert rates[0] == pytest.approx(rates[1]) and len(rates[0]) == 6
+
+
 def test_another_seed_gives_another_run(corpus, tmp_path):
     one, other = (
         pretrain(corpus, tmp_path / f"{n}", "--max-steps", 2, "--seed", n) for n in (1, 2)

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import importlib
 import typing
 from collections.abc import Sequence
 from pathlib import Path
@@ -26,6 +27,33 @@ def parse(cls: type[T], argv: Sequence[str], *, prog: str, description: str | No
 
     Its help then shows those of `base`'s tables `preset_tables`.
     """
+    values = _given_values(cls, argv, prog=prog, description=description)
+    vocabulary = values.get("bpe_model")
+    named_vocabulary.set(Path(vocabulary).expanduser() if vocabulary else None)
+    if "exp_dir" in values and any(f.name == "start_epoch" for f in settings.leaves(cls)):
+        values = _icefall_settings(values, _command(prog)) | values
+    if complete := getattr(cls, "complete", None):
+        return settings.build(cls, complete(values))
+    defaults = {field.name: field.default for field in settings.leaves(cls)}
+    if preset := values.get("preset", defaults.get("preset")):
+        values = settings.read_preset(preset) | values
+    return settings.build(cls, values)
+
+
+def check_flags(command: str, argv: Sequence[str]) -> None:
+    """The names and the single values of some flags, long before their command can run."""
+    cls = importlib.import_module(f"ziphubert.cli.{command}").Settings
+    argv = [*_positional_names(cls), *argv]
+    values = _given_values(cls, argv, prog=f"ziphubert {command}", description=None)
+    for field in settings.leaves(cls):
+        if field.name in values:
+            settings.plain_value(field, values[field.name])
+
+
+def _given_values(
+    cls: type, argv: Sequence[str], *, prog: str, description: str | None
+) -> dict[str, Any]:
+    """The flags over the `--config` file."""
     parser = _Parser(
         prog=prog,
         usage=" ".join([prog, *_positional_names(cls), "[--FLAG VALUE ...]"]),
@@ -36,7 +64,7 @@ def parse(cls: type[T], argv: Sequence[str], *, prog: str, description: str | No
     parser.add_argument("--config", metavar="FILE", help="TOML file of settings; flags win over it")
     tables = getattr(cls, "preset_tables", None)
     _add_flags(parser, parser, cls, settings.read_preset("base", tables) if tables else {})
-    command, own = prog.rpartition(" ")[2], {field.name for field in settings.leaves(cls)}
+    command, own = _command(prog), {field.name for field in settings.leaves(cls)}
     others = icefall_flags.other_flags(command, own)
     for name in others:
         parser.add_argument(*{settings.flag(name), f"--{name}"}, dest=name, help=argparse.SUPPRESS)
@@ -55,16 +83,11 @@ def parse(cls: type[T], argv: Sequence[str], *, prog: str, description: str | No
     values |= icefall_flags.translate(command, {n: values.pop(n) for n in [*values] if n in others})
     if "config" in values:
         values = settings.read_toml(Path(values.pop("config")), cls) | values
-    vocabulary = values.get("bpe_model")
-    named_vocabulary.set(Path(vocabulary).expanduser() if vocabulary else None)
-    if "start_epoch" in own and "exp_dir" in values:
-        values = _icefall_settings(values, command) | values
-    if complete := getattr(cls, "complete", None):
-        return settings.build(cls, complete(values))
-    defaults = {field.name: field.default for field in settings.leaves(cls)}
-    if preset := values.get("preset", defaults.get("preset")):
-        values = settings.read_preset(preset) | values
-    return settings.build(cls, values)
+    return values
+
+
+def _command(prog: str) -> str:
+    return prog.rpartition(" ")[2]
 
 
 def _icefall_settings(given: dict[str, Any], command: str) -> dict[str, Any]:

@@ -14,7 +14,7 @@ def choose_lengths(sizes: np.ndarray, count: int) -> np.ndarray:
     longer = np.cumsum(cuts[::-1])[::-1]  # cuts of at least each length
 
     # gain[i, j] is the audio that length j adds to a choice whose longest is i.
-    gain = np.triu((lengths - lengths[:, None]) * longer).astype(np.float64)
+    gain = ((lengths - lengths[:, None]) * longer).astype(np.float64)
     gain[np.tril_indices(len(lengths), -1)] = -np.inf
     kept, choices = np.where(np.arange(len(lengths)) == 0, 0, -np.inf), [[0] for _ in lengths]
     for _ in range(count - 1):

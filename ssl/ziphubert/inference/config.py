@@ -26,7 +26,7 @@ class DecodeConfig:
         MISSING, "folder of cut manifests; all dev and test sets are scored"
     )
     res_dir: Path | None = setting(None, "folder for the results (default: EXP_DIR)")
-    bpe_model: Path | None = setting(None, "only checked: the model has its own tokens")
+    bpe_model: Path | None = setting(None, "vocabulary of an icefall model; ours have their own")
     max_duration: float | None = _max_duration()
     max_window: float = _max_window(60.0)
     checkpoints: SelectionConfig = section(SelectionConfig)
@@ -35,7 +35,11 @@ class DecodeConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class TranscribeConfig:
-    model: str = setting(MISSING, "folder of a fine-tuning run, or one checkpoint", positional=True)
+    model: str = setting(
+        MISSING,
+        "recogniser: a run's folder, a checkpoint, an export or a hub name",
+        positional=True,
+    )
     audio: tuple[Path, ...] = setting(MISSING, "audio files, and folders of them", positional=True)
     format: Format = setting("text", "text, json (one line per file, with word times) or srt")
     out: Path | None = setting(None, "folder for one file per recording (default: standard output)")

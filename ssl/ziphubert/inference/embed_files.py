@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from ziphubert.data.audio import SAMPLE_RATE, AudioError
 from ziphubert.data.stream import stream_audio
-from ziphubert.errors import UserError, require
+from ziphubert.errors import UserError, if_out_of_memory, require
 from ziphubert.files import atomic_write
 from ziphubert.inference.embed_config import EmbedConfig, Pooling
 from ziphubert.inference.embedding import Stretch, embed_recordings
@@ -20,7 +20,6 @@ from ziphubert.inference.layers import check_layer, open_up_to, stack_count, wei
 from ziphubert.inference.runtime import Encoder, TorchEncoder
 from ziphubert.inference.teachers import OURS, open_codebook
 from ziphubert.labels.kmeans import nearest
-from ziphubert.train.guard import is_out_of_memory
 from ziphubert.train.models import StoredModel, open_model
 from ziphubert.train.selection import Selected, select_model
 from ziphubert.train.selection_config import SelectionConfig
@@ -42,27 +41,25 @@ def embed_files(config: EmbedConfig) -> None:
     recordings = (stream_audio(path, config.channel) for path in outputs)
     embedded = embed_recordings(encoder, recordings, [layer], config.max_duration)
     failed = len(problems)
-    with _Progress(len(outputs), encoder.config.front_end.hop) as progress:
-        try:
-            for (path, output), stretches in zip(outputs.items(), embedded, strict=True):
-                parts = _finite(progress.counting(stretches), path)
-                if config.pool:
-                    parts = _pooled(parts, config.pool, path)
-                elif centres is not None:
-                    parts = (nearest(part, centres)[0] for part in parts)
-                # On a file system that ignores case, an earlier recording may have made it.
-                _refuse_to_replace(output, config)
-                try:
-                    _write_npy(output, parts)
-                except AudioError as error:
-                    with tqdm.external_write_mode():
-                        log.error("%s", error)
-                    failed += 1
-                progress.update()
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            raise UserError("out of memory; lower --max-duration") from error
+    with (
+        _Progress(len(outputs), encoder.config.front_end.hop) as progress,
+        if_out_of_memory("out of memory; lower --max-duration"),
+    ):
+        for (path, output), stretches in zip(outputs.items(), embedded, strict=True):
+            parts = _finite(progress.counting(stretches), path)
+            if config.pool:
+                parts = _pooled(parts, config.pool, path)
+            elif centres is not None:
+                parts = (nearest(part, centres)[0] for part in parts)
+            # On a file system that ignores case, an earlier recording may have made it.
+            _refuse_to_replace(output, config)
+            try:
+                _write_npy(output, parts)
+            except AudioError as error:
+                with tqdm.external_write_mode():
+                    log.error("%s", error)
+                failed += 1
+            progress.update()
     require(not failed, f"{failed} of {len(files) + len(problems)} inputs could not be embedded")
 
 

@@ -42,11 +42,11 @@ class TorchEncoder:
         assert isinstance(encoder, SpeechEncoder)
         self.model, self._encoder, self.config = model, encoder, encoder.config
         self.device = next(model.parameters()).device
-        self._products = torch.float32
+        self._in_bfloat16 = False
 
     def use_bfloat16(self) -> None:
         """For the matrix products. The features stay float32."""
-        self._products = torch.bfloat16
+        self._in_bfloat16 = True
         for module in self._encoder.modules():
             if isinstance(module, torch.nn.Linear):  # or autocast would convert it for every batch
                 module.bfloat16()
@@ -55,8 +55,8 @@ class TorchEncoder:
         self, wave: Tensor, samples: Tensor, layers: Layers = (None,)
     ) -> tuple[list[Tensor], Tensor]:
         wave = F.pad(wave, (0, max(0, self.config.front_end.window - wave.shape[1])))
-        is_narrow = self._products != torch.float32  # if not, a caller's own autocast holds
-        with autocast(self.device, self._products) if is_narrow else nullcontext():
+        # In float32 a caller's own autocast holds.
+        with autocast(self.device, torch.bfloat16) if self._in_bfloat16 else nullcontext():
             encoded = self._encoder.encode(wave.to(self.device), samples.to(self.device))
         assert encoded.lengths is not None
         outputs = [encoded.output if n is None else encoded.stacks[n - 1] for n in layers]

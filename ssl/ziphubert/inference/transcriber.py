@@ -14,14 +14,13 @@ from ziphubert.asr.hypothesis import Hypothesis
 from ziphubert.asr.spelling import Word, is_unspaced, joined, timed_words
 from ziphubert.asr.tokens import Tokens
 from ziphubert.data.audio import FRAME_WIDTH, SAMPLE_RATE, AudioError
-from ziphubert.errors import UserError, require
+from ziphubert.errors import if_out_of_memory, require
 from ziphubert.inference.layers import open_up_to
 from ziphubert.inference.onnx_graphs import LOG_PROBS, PROJECTED, OnnxEncoder
 from ziphubert.inference.runtime import Encoder, TorchEncoder
 from ziphubert.inference.search_config import SearchConfig
 from ziphubert.inference.searches import Search, choose_method, make_search
 from ziphubert.inference.windows import process_recordings, windows_of
-from ziphubert.train.guard import is_out_of_memory
 from ziphubert.train.models import StoredModel
 
 Key = TypeVar("Key")
@@ -65,12 +64,8 @@ class Transcriber:
 
     @torch.inference_mode()
     def _recognise(self, wave: Tensor, samples: Tensor) -> list[Hypothesis]:
-        try:
+        with if_out_of_memory("out of memory; lower --max-duration or --max-window"):
             return self.search(*self._encode_in_batches(wave, samples))
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            raise UserError("out of memory; lower --max-duration or --max-window") from error
 
     def _encode_in_batches(self, wave: Tensor, samples: Tensor) -> tuple[Tensor, Tensor]:
         rows = max(1, int(self.batch_seconds * SAMPLE_RATE) // wave.shape[1])

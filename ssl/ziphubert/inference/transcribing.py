@@ -46,6 +46,8 @@ def transcribe(config: TranscribeConfig) -> None:
         if not words:
             log.warning("%s: no word was recognised", path)
         if outputs:
+            # On a file system that ignores case, an earlier recording may have made it.
+            _refuse_to_replace(outputs[path], config)
             write_text(outputs[path], _content(path, words, config.format))
         else:
             _print(path, words, config.format)
@@ -61,9 +63,13 @@ def _outputs(files: list[Path], config: TranscribeConfig) -> dict[Path, Path]:
         return {}
     outputs = output_paths(files, config.out, SUFFIXES[config.format])
     for path in outputs.values():  # it may be a transcript that someone made by hand
-        require(config.overwrite or not path.exists(), f"{path}: exists; --overwrite 1 replaces it")
+        _refuse_to_replace(path, config)
     config.out.mkdir(parents=True, exist_ok=True)
     return outputs
+
+
+def _refuse_to_replace(path: Path, config: TranscribeConfig) -> None:
+    require(config.overwrite or not path.exists(), f"{path}: exists; --overwrite 1 replaces it")
 
 
 def _content(path: Path, words: list[Word], format: Format) -> str:

@@ -31,10 +31,7 @@ class Context(NamedTuple):
 
 
 class Drop(nn.Module):
-    """A multiplier that is 0 with probability `rate`, drawn per utterance and channel.
-
-    With one channel it drops whole sequences and does not rescale; wider, it is channel dropout.
-    """
+    """A multiplier that is 0 with probability `rate`, drawn per utterance and channel."""
 
     slot: int  # see `tensor_draws.Layout`
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ziphubert.data.batching import COMPILED_SHAPES
 from ziphubert.errors import UserError
 from ziphubert.model.draws import Draws, HostDraws
 from ziphubert.model.tensor_draws import Layout, TensorDraws, run_layer
@@ -35,7 +36,7 @@ def compile_whole(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
             raise UserError(
                 f"torch could not compile the model ({cause}). It needs a C++ compiler, and "
                 "Triton on a GPU. --compile 0 trains without; within an epoch, keep its "
-                "--batch-shapes (3 by default)"
+                f"--batch-shapes ({COMPILED_SHAPES} by default)"
             ) from error
 
     return run

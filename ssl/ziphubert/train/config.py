@@ -143,7 +143,7 @@ class PretrainConfig:
         if not inherits(given, "pretrain"):
             return read_preset(given.get("preset", "base")) | given
         values = inherited_settings(given, "pretrain")
-        # As in fine-tuning, trained weights skip the regularisers' harsh first phase.
+        # Trained weights meet the regularisers where the preset's fine-tuning does.
         offset = read_preset(values["preset"], ["finetune"]).get("schedule_offset", 0)
         return values | {"schedule_offset": given.get("schedule_offset", offset)}
 

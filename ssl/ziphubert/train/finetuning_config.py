@@ -58,7 +58,7 @@ class FinetuneConfig:
     preset_tables = ("finetune",)
 
     pretrained_dir: str | None = setting(
-        None, "model to start from: an experiment folder or a checkpoint", change="never"
+        None, "start from a run's folder, a checkpoint, an export or a hub name", change="never"
     )
     preset: str | None = setting(
         None, f"defaults to start from: {', '.join(preset_names())} (default: the model's)"

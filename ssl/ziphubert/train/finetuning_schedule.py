@@ -10,7 +10,7 @@ from ziphubert.train.scaled_adam import BETA2
 
 @dataclass(frozen=True)
 class ThawingEden(Eden):
-    """Warms up again when the encoder thaws, so that it starts as if it had never been frozen."""
+    """Warms up again when the encoder thaws. The decay counts the frozen steps too."""
 
     frozen_steps: int = 0
 

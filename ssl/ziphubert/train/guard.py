@@ -134,10 +134,3 @@ def _listed(items: list[Any]) -> str:
 
 def _cuts(input: StepInput) -> str:
     return _listed([cut for batch in input.batches for cut in batch.cut_ids])
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    text = str(error)
-    return (
-        isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text
-    )

@@ -9,9 +9,10 @@ from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+from ziphubert.errors import is_out_of_memory
 from ziphubert.train.config import LoopConfig
 from ziphubert.train.experiment import BEST, Experiment, Reason
-from ziphubert.train.guard import Guard, RollBack, is_out_of_memory
+from ziphubert.train.guard import Guard, RollBack
 from ziphubert.train.loader import Loader
 from ziphubert.train.monitor import Monitor
 from ziphubert.train.probes import InfCheck, observing
@@ -127,7 +128,9 @@ class Loop:
         progress, config = self.progress, self.config
         progress.step += 1
         progress.offset += self.per_step
-        progress.batch_count += self.per_step * config.batches.max_duration / config.ref_duration
+        seconds = self.per_step * config.batches.max_duration
+        progress.full_batch_seconds += seconds
+        progress.batch_count += seconds / config.ref_duration
         self.run.state.average.update(self.run.state.weights, progress.step)
         self._read_statuses(leaving=STATUS_LAG[self.ranks.device.type])
 
@@ -140,7 +143,7 @@ class Loop:
             self.run.guard.name_unreadable(batches[-1])
         if self.monitor:
             self.monitor.waited += time.monotonic() - start
-        step, hours = progress.step + 1, progress.batch_count * config.ref_duration / 3600
+        step, hours = progress.step + 1, progress.full_batch_seconds / 3600
         return StepInput(
             step=step,
             epoch=progress.epoch,

@@ -125,6 +125,7 @@ def open_model(name: str | Path) -> StoredModel:
         newest = Experiment(path).newest()
         if newest is None:
             raise UserError(f"{path}: holds no intact checkpoint")
+        require(newest.step, f"{path}: its run has saved no trained weights yet")
         content = archive.load(newest.path, "checkpoint")
         return StoredModel.of(content, str(newest.path.relative_to(path)))
     content = archive.load(path, "checkpoint")

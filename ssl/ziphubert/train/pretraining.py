@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ziphubert.data.audio import FRAME_RATE, FRAME_WIDTH, SAMPLE_RATE, AudioError
-from ziphubert.data.batching import MaskConfig
+from ziphubert.data.batching import COMPILED_SHAPES, MaskConfig
 from ziphubert.data.crops import crop_starts, frame_labels
 from ziphubert.data.index import CutIndex, open_split
 from ziphubert.data.masks import channel_mask, frame_mask
@@ -35,7 +35,6 @@ log = logging.getLogger(__name__)
 # A longer cut is a recording, not an utterance: it gives an epoch as many crops as fit in it.
 # Where its level is not stored, each is normalised by this much audio around it.
 LONGEST_UTTERANCE = 60 * SAMPLE_RATE
-COMPILED_SHAPES = 3  # each costs a compilation of every stack
 
 
 def masked_batch(

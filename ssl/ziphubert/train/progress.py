@@ -9,6 +9,7 @@ class Progress:
     epoch: int = 1  # the one in progress
     offset: int = 0  # micro-batches of it that are used up, over all ranks
     batch_count: float = 0.0  # the schedules' clock
+    full_batch_seconds: float = 0.0  # as if every micro-batch were full; the clock of --lr-hours
     audio_seconds: float = 0.0  # trained on, over all ranks
     elapsed: float = 0.0  # seconds, over all resumptions
     epoch_updates: int = 0

@@ -13,14 +13,14 @@ import numpy as np
 
 from ziphubert.data.audio import SAMPLE_RATE
 from ziphubert.data.plan import generator
-from ziphubert.errors import UserError, require
+from ziphubert.errors import UserError, if_out_of_memory, require
 from ziphubert.files import write_text
 from ziphubert.settings import flatten
 from ziphubert.train import archive
 from ziphubert.train.changes import check_changes
 from ziphubert.train.config import LoopConfig
 from ziphubert.train.experiment import Experiment, Saved
-from ziphubert.train.guard import Guard, RollBack, is_out_of_memory
+from ziphubert.train.guard import Guard, RollBack
 from ziphubert.train.loader import Loader
 from ziphubert.train.logs import logging_to
 from ziphubert.train.loop import Loop, Run
@@ -200,21 +200,21 @@ def _rehearse(task: Task, config: LoopConfig, state: TrainingState) -> None:
 
 @contextmanager
 def _memory_hint(config: LoopConfig) -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if "DataLoader worker" in str(error):
+    advice = (
+        f"out of memory. --max-duration {config.batches.max_duration / 2:g} --accum-grad "
+        f"{config.accum_grad * 2} halves the activations and keeps the step's size; "
+        "in the middle of epoch N, add --start-epoch N. --checkpoint-activations 1 trades time "
+        "for memory, and may be turned on at any step"
+    )
+    with if_out_of_memory(advice):
+        try:
+            yield
+        except RuntimeError as error:
+            if "DataLoader worker" not in str(error):
+                raise
             raise UserError(
                 f"a loader process died, perhaps out of memory; try a lower --num-workers ({error})"
             ) from error
-        if not is_out_of_memory(error):
-            raise
-        raise UserError(
-            f"out of memory. --max-duration {config.batches.max_duration / 2:g} --accum-grad "
-            f"{config.accum_grad * 2} halves the activations and keeps the step's size; "
-            "in the middle of epoch N, add --start-epoch N. --checkpoint-activations 1 trades time "
-            "for memory, and may be turned on at any step"
-        ) from error
 
 
 def _print_diagnostics(task: Task, config: LoopConfig, ranks: Ranks) -> None:
@@ -224,8 +224,9 @@ def _print_diagnostics(task: Task, config: LoopConfig, ranks: Ranks) -> None:
     _resume(state, rewind, config)
     progress, stepper, statistics = state.progress, state.stepper, Statistics()
     batches = Loader(ranks, config.seed, workers=0).training(task.train, progress.epoch, 0, 1)
+    batch_count = progress.batch_count + config.schedule_offset
     with observing(stepper.model, statistics):
         for batch in itertools.islice(batches, DIAGNOSTIC_BATCHES):
-            stepper.backward(batch, stepper.draw(batch, progress.batch_count, 1), eager=True)
+            stepper.backward(batch, stepper.draw(batch, batch_count, 1), eager=True)
     if ranks.leader:
         print(statistics.table())

@@ -59,4 +59,6 @@ class TrainingState:
         self.stepper.loss_scale.load_state_dict(state["loss_scale"])
         per_rank = state["regularisers"]
         self.stepper.regularisers.load_state_dict(per_rank[self.ranks.rank % len(per_rank)])
-        self.progress = Progress(**state["progress"])
+        # Checkpoints of icefall and of 0.1.0 have one clock for both.
+        seconds = state["progress"]["batch_count"] * state["settings"]["ref_duration"]
+        self.progress = Progress(**{"full_batch_seconds": seconds} | state["progress"])
