@@ -145,20 +145,21 @@ class Recipe:
         yield self.stage(6, "export", flags, out.parent, EXPORTED, _model_identity(model))
         return out
 
-    def transcripts_file(self, text: str) -> Path:
+    def transcripts_file(self, text: str, name: str = "transcripts") -> Path:
         """It is written only if it differs, as a new time of change would repeat stage 1."""
-        path = self.work / "transcripts.tsv"
+        path = self.work / f"{name}.tsv"
         if not path.exists() or path.read_text(encoding="utf-8") != text:
             write_text(path, text)
         return path
 
-    def folder_stage(self, audio: Path, transcripts: Path | None) -> Stage:
+    def folder_stage(self, audio: Path, transcripts: Path | None, out: Path | None = None) -> Stage:
         """Stage 1 for a folder that `ziphubert prepare` reads."""
-        flags = [audio, "--manifest-dir", self.manifests]
+        out = out or self.manifests
+        flags = [audio, "--manifest-dir", out]
         flags += ["--transcripts", transcripts] if transcripts else []
         flags += shlex.split(self.options.prepare_flags)
         inputs = sources_identity(audio, transcripts)
-        return self.stage(1, "prepare", flags, self.manifests, "train.jsonl.gz", inputs)
+        return self.stage(1, "prepare", flags, out, "train.jsonl.gz", inputs)
 
     def training(self, number: int, command: str, suffix: str, flags: Flags, inputs: str) -> Stage:
         folder = self.work / self.preset / f"{command}{suffix}"

@@ -24,6 +24,7 @@ class Arm:
     pretrained: bool = False
     teacher: str | None = None  # the arm whose first recogniser makes the labels, and trains on
     long: bool = False  # it spends pretraining's time on the transcribed audio as well
+    all_text: bool = False  # it gets the transcripts of all the audio, to show what they are worth
 
 
 # In the order in which they start, which puts the central comparison first.
@@ -33,6 +34,7 @@ ARMS = (
     Arm("mel-scratch-long", "no pretraining, same total compute", MEL, long=True),
     Arm("mel-second", "second iteration", MEL, pretrained=True, teacher="mel-mfcc"),
     Arm("waveform-mfcc", "pretrained on MFCC labels", WAVEFORM, pretrained=True),
+    Arm("mel-all-text", "no pretraining, all audio transcribed", MEL, long=True, all_text=True),
 )
 
 
@@ -74,11 +76,15 @@ class Design:
             and 0 < len(seeds) == len({seed for seed in seeds if isinstance(seed, int)}),
             "seeds must be a list of different whole numbers",
         )
+        check_flags("decode", as_flags(self.values["decode"]))
         for arm in ARMS:
             check_flags("finetune", as_flags(self.finetuning(arm, seeds[0])))
             if arm.pretrained:
                 check_flags("label", as_flags(self.labelling(arm)))
                 check_flags("pretrain", as_flags(self.pretraining(arm)))
+
+    def seeds_of(self, arm: Arm) -> list[int]:
+        return self.seeds[:1] if arm.all_text else self.seeds
 
     def labelling(self, arm: Arm) -> dict[str, Any]:
         return self.values["relabel" if arm.teacher else "label"]
@@ -94,7 +100,8 @@ class Design:
         if arm.pretrained:
             return _lasting(steps, {"freeze_encoder_steps": int(steps * FROZEN_SHARE)} | settings)
         model = {"preset": arm.preset} | self.values["model"]
-        settings |= self.values["scratch"] | (self.values["long"] if arm.long else {})
+        settings |= self.values["scratch"]
+        settings |= self.values["long"] if arm.long and not arm.all_text else {}
         return _lasting(steps, model | settings)
 
     def _steps(self, arm: Arm, command: str) -> int:

@@ -46,6 +46,7 @@ class Ablation(Recipe):
         for part in split.PARTS:
             require((self.corpus / part).is_dir(), f"{options.audio}: has no folder {part}")
         self.design = Design(self.work / SETTINGS)
+        self.all_text = self.work / "manifests-all-text"
 
     def prepare_stages(self) -> Iterator[Stage]:
         audio = self.work / "audio"
@@ -56,6 +57,8 @@ class Ablation(Recipe):
             (audio / part).unlink(missing_ok=True)
             (audio / part).symlink_to(self.corpus / part)
         yield self.folder_stage(audio, texts)
+        texts = self.transcripts_file(split.transcripts(utterances, all_text=True), "all-text")
+        yield self.folder_stage(audio, texts, self.all_text)
 
     def stages(self) -> Iterator[Stage]:
         options = self.options
@@ -95,9 +98,9 @@ class Ablation(Recipe):
             yield self._job([self._labelling(arm), self._pretraining(arm)], teacher.folder.name)
         elif arm.pretrained:
             yield self._job([self._pretraining(arm)], None)
-        for seed in self.design.seeds if finetunes else ():
+        for seed in self.design.seeds_of(arm) if finetunes else ():
             training, steps = self._finetuning(arm, seed), self.design.finetuning(arm, seed)
-            search = {"iter": steps["max_steps"], "decoding_method": "ctc_greedy_search"}
+            search = {"iter": steps["max_steps"]} | self.design.values["decode"]
             folder, scored = training.folder, identity(training.inputs, self.splits["test"].text)
             decoding = self._stage(5, "decode", search, {"exp_dir": folder}, folder, scored)
             before = self._pretrained(arm).name if arm.pretrained else None
@@ -130,6 +133,9 @@ class Ablation(Recipe):
         folder, settings = self._finetuned(arm, seed), self.design.finetuning(arm, seed)
         paths = {"exp_dir": folder}
         inputs = identity(self.splits["train"].text, self.splits["dev"].text)
+        if arm.all_text:
+            paths["manifest_dir"] = self.all_text
+            inputs = identity(inputs, Split(self.all_text, "train").text)
         if arm.pretrained:
             paths["pretrained_dir"] = self._pretrained(arm)
             inputs = identity(inputs, self._pretraining(arm).inputs)
@@ -168,7 +174,7 @@ class Ablation(Recipe):
             return
         outcomes, unfinished = [], []
         for arm in ARMS:
-            folders = [self._finetuned(arm, seed) for seed in self.design.seeds]
+            folders = [self._finetuned(arm, seed) for seed in self.design.seeds_of(arm)]
             if done >= {folder.name for folder in folders}:
                 behind = [self._pretrained(a) for a in (_teacher(arm), arm) if a and a.pretrained]
                 behind += [teacher.folder] if (teacher := self._teaching(arm)) else []

@@ -40,10 +40,12 @@ def read_outcome(arm: Arm, behind: Sequence[Path], finetuning: Sequence[Path]) -
 
 
 def table(outcomes: Sequence[Outcome]) -> str:
-    scratch = [outcome for outcome in outcomes if not outcome.arm.pretrained]
+    scratch = [
+        outcome for outcome in outcomes if not (outcome.arm.pretrained or outcome.arm.all_text)
+    ]
     best = min(scratch, key=lambda outcome: outcome.cer, default=None)
     rows: list[Sequence[str]] = [_HEADINGS, ["---"] * 2 + ["---:"] * 5]
-    for outcome in sorted(outcomes, key=lambda o: (o.arm.preset != MEL, o.arm.pretrained)):
+    for outcome in sorted(outcomes, key=lambda outcome: _place(outcome.arm)):
         rates = map(outcome.rates, ("dev", "test", "test"), ("cer", "cer", "wer"))
         gain = f"{1 - outcome.cer / best.cer:+.1%}" if best and best.cer else ""
         cells = [_front_end(outcome.arm), outcome.arm.title, f"{outcome.minutes:.1f}"]
@@ -51,10 +53,14 @@ def table(outcomes: Sequence[Outcome]) -> str:
     lines = [*(f"| {' | '.join(row)} |" for row in rows), "", _NOTES]
     if best:
         lines.append(
-            "Gain is the relative fall in test CER from the best arm without pretraining "
+            "Gain is the relative fall in test CER from the best arm that has only the one hour "
             f"({_front_end(best.arm)}: {best.arm.title})."
         )
     return "\n".join(lines)
+
+
+def _place(arm: Arm) -> tuple[bool, ...]:
+    return arm.all_text, arm.preset != MEL, arm.pretrained
 
 
 def _front_end(arm: Arm) -> str:

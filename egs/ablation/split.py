@@ -72,9 +72,9 @@ def choose(utterances: Sequence[Utterance]) -> dict[str, list[Utterance]]:
     }
 
 
-def transcripts(utterances: Sequence[Utterance]) -> str:
+def transcripts(utterances: Sequence[Utterance], *, all_text: bool = False) -> str:
     """Those without text get a row too, or `prepare` would hold out all of dev-clean."""
-    rows = dict.fromkeys(sorted(utterances), ("train", ""))
+    rows = {u: ("train", u.text if all_text else "") for u in sorted(utterances)}
     rows |= {u: (split, u.text) for split, chosen in choose(utterances).items() for u in chosen}
     text = io.StringIO()
     table = csv.writer(text, delimiter="\t", lineterminator="\n")

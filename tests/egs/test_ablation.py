@@ -77,18 +77,22 @@ def test_only_the_chosen_audio_has_text_and_changed_settings_restart_what_rests_
     monkeypatch.setattr(split, "FINETUNING_SECONDS", 1)
     monkeypatch.setattr(split, "TUNING_SECONDS", 3)
     ablation = recipe(corpus)
-    (prepare,) = ablation.prepare_stages()
-    main([str(word) for word in prepare.command[3:]])
+    for prepare in ablation.prepare_stages():
+        main([str(word) for word in prepare.command[3:]])
     sets = [Split(ablation.manifests, name) for name in ("train", "dev", "test")]
     assert [(len(s.index), len(s.transcribed)) for s in sets] == [(10, 2), (6, 6), (16, 16)]
+    everything = Split(ablation.all_text, "train")
+    assert (len(everything.index), len(everything.transcribed)) == (10, 10)
 
     def stages(amendment):
         (ablation.work / "experiment.toml").write_text(amendment)
         return {job.name: job.stages for job in recipe(corpus).jobs()}
 
-    before, after = stages(""), stages("[relabel]\nlayer = 2")
+    before, after = stages(""), stages("[relabel]\nlayer = 3")
     changed = {name for name in before if before[name][-1].inputs != after[name][-1].inputs}
     assert changed == {"mel-second-pretrain", "mel-second-seed-1", "mel-second-seed-2"}
+    with_all_text = [n for n, chain in before.items() if str(ablation.all_text) in chain[0].command]
+    assert with_all_text == ["mel-all-text-seed-1"]
     label_stage, pretraining = before["mel-second-pretrain"]
     teacher = str(before["mel-mfcc-seed-1"][0].folder)
     assert teacher in label_stage.command and teacher in pretraining.command
@@ -120,7 +124,7 @@ def test_budgets_follow_the_scale_and_every_run_anneals_to_a_fifth(tmp_path):
     )
     design, paths = Design(path), {"manifest_dir": "d", "exp_dir": "e"}
     runs = [design.finetuning(arm, 1) for arm in ARMS]
-    assert [run["max_steps"] for run in runs] == [1000, 1000, 5000, 1000, 800]
+    assert [run["max_steps"] for run in runs] == [1000, 1000, 5000, 1000, 800, 5000]
     assert design.pretraining(ARM["waveform-mfcc"])["max_steps"] == 3200
     for arm, run in zip(ARMS, runs, strict=True):
         loop = build(FinetuneConfig, read_preset(arm.preset, ["finetune"]) | run | paths).training
@@ -164,11 +168,13 @@ def test_the_table_measures_gains_from_the_best_arm_without_pretraining(tmp_path
     pretrained = read_outcome(ARM["mel-mfcc"], [run(50)], [run(10, 31), run(12, 29)])
     short = read_outcome(ARM["mel-scratch"], [], [run(10, 50)])
     long = read_outcome(ARM["mel-scratch-long"], [], [run(60, 38), run(60, 42)])
-    rows = [row.strip("| ").split(" | ") for row in table([pretrained, short, long]).splitlines()]
-    assert [row[2:] for row in rows[2:5]] == [
+    ceiling = read_outcome(ARM["mel-all-text"], [], [run(60, 20)])
+    lines = table([ceiling, pretrained, short, long]).splitlines()
+    assert [line.strip("| ").split(" | ")[2:] for line in lines[2:6]] == [
         ["10.0", "40.0", "50.0", "100.0", "-25.0%"],
         ["60.0", "50.0 (48.0–52.0)", "40.0 (38.0–42.0)", "80.0 (76.0–84.0)", "reference"],
         ["61.0", "60.0 (59.0–61.0)", "30.0 (29.0–31.0)", "60.0 (58.0–62.0)", "+25.0%"],
+        ["60.0", "70.0", "20.0", "40.0", "+50.0%"],
     ]
     assert "%" not in table([pretrained])
 
