@@ -13,7 +13,8 @@ from ziphubert.data.audio import FRAME_HOP, SAMPLE_RATE
 from ziphubert.data.plan import Planner, batch_lengths
 from ziphubert.model.hubert import PretrainModel
 from ziphubert.train.config import PretrainConfig
-from ziphubert.train.pretraining import Pretraining, masked_batch
+from ziphubert.train.pretraining import Pretraining
+from ziphubert.train.pretraining_data import masked_batch
 from ziphubert.train.run import train
 from ziphubert.train.task import Batch, Source
 

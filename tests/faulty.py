@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 from ziphubert.cli.main import main
-from ziphubert.train.pretraining import CroppedSource
+from ziphubert.train.pretraining_data import CroppedSource
 from ziphubert.train.step import Stepper
 
 

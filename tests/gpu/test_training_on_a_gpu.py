@@ -13,7 +13,7 @@ import runs
 from golden import DEVICE
 from ziphubert.data.batching import MaskConfig
 from ziphubert.train import loop
-from ziphubert.train.pretraining import masked_batch
+from ziphubert.train.pretraining_data import masked_batch
 from ziphubert.train.ranks import Ranks, local_device
 from ziphubert.train.status import StepInput
 from ziphubert.train.step import Stepper

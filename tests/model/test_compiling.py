@@ -13,7 +13,7 @@ from ziphubert.model.mel import log_mel
 from ziphubert.model.regularisers import Regularisers
 from ziphubert.model.tensor_draws import Layout, TensorDraws
 from ziphubert.settings import build, read_preset
-from ziphubert.train.pretraining import masked_batch
+from ziphubert.train.pretraining_data import masked_batch
 
 pytestmark = pytest.mark.gpu
 

@@ -19,7 +19,7 @@ from ziphubert.model.regularisers import Regularisers
 from ziphubert.model.sites import Context
 from ziphubert.train.bench import saved_bytes
 from ziphubert.train.precision import autocast
-from ziphubert.train.pretraining import masked_batch
+from ziphubert.train.pretraining_data import masked_batch
 from ziphubert.train.probes import front_end_peaks
 
 pytestmark = pytest.mark.gpu

@@ -18,7 +18,7 @@ from ziphubert.errors import require
 from ziphubert.model.hubert import PretrainModel
 from ziphubert.train.config import BenchConfig
 from ziphubert.train.precision import choose_dtype, dtype_name
-from ziphubert.train.pretraining import masked_batch
+from ziphubert.train.pretraining_data import masked_batch
 from ziphubert.train.ranks import Ranks, local_device
 from ziphubert.train.step import Stepper
 from ziphubert.train.task import Batch
