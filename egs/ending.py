@@ -14,7 +14,9 @@ _EXAMPLES = 3
 _EXAMPLE_WORDS = 14
 
 
-def show_results(model: Path, exported: Path | None, options: Options, *, scored: bool) -> None:
+def show_results(
+    model: Path, exported: Path | None, options: Options, *, scored: bool, all_text: bool
+) -> None:
     if scored:
         _show_scores(model)
     else:
@@ -23,8 +25,8 @@ def show_results(model: Path, exported: Path | None, options: Options, *, scored
     steps |= _embedding(model)
     if options.recipe != "custom":
         steps["./run.sh --recipe custom --audio FOLDER --transcripts FILE"] = "your own recordings"
-    if options.iterations == 1:
-        steps["the same command with --iterations 2"] = "pretrain again, on this model's labels"
+    if not (all_text or options.refine):
+        steps["the same command with --refine 1"] = "learn more from the audio without text"
     _show_next("recogniser", model, exported, steps)
 
 

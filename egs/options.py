@@ -29,6 +29,9 @@ class Options:
     iterations: int = setting(
         1, "rounds of stages 2 and 3, each labelled by the model before it", low=1, high=10
     )
+    refine: int = setting(
+        0, "rounds of stages 2 to 4, each taught by the recogniser before it", low=0, high=10
+    )
     layer: int | None = setting(
         None, "encoder stack that later rounds cluster, from 1 (default: the middle one)", low=1
     )
@@ -45,7 +48,10 @@ class Options:
         require(self.stage <= self.stop_stage, "--stage is after --stop-stage")
         names = preset_names()
         require(self.preset in (None, *names), f"--preset must be one of {', '.join(names)}")
-        require(not self.layer or self.iterations > 1, "--layer needs --iterations 2 or more")
+        require(
+            not self.layer or self.iterations > 1 or self.refine,
+            "--layer needs --refine, or --iterations 2 or more",
+        )
         for command in ("prepare", "label", "pretrain", "finetune", "decode", "export"):
             try:
                 words = shlex.split(getattr(self, f"{command}_flags"))

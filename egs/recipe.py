@@ -23,6 +23,7 @@ LOCAL = EGS.parent / "local"
 LABELS = "labels.json"
 METRICS = "metrics.jsonl"
 EXPORTED = "export/config.json"
+REFINING_NOMASK_WEIGHT = 0.3  # a recogniser's labels are worth learning where audio is heard too
 
 Flags = Sequence[object]  # each becomes one word
 
@@ -56,7 +57,8 @@ class Recipe:
     def pretraining_manifests(self) -> Path:
         return self.manifests
 
-    def label_flags(self, iteration: int) -> Flags:
+    def label_flags(self, *, taught: bool) -> Flags:
+        """`taught` is whether a model of this recipe makes the labels."""
         return []
 
     def pretrain_flags(self) -> Flags:
@@ -70,6 +72,10 @@ class Recipe:
 
     def finetune_flags(self) -> Flags:
         return []
+
+    def refinements(self) -> list[str]:
+        """For each, what the names of its folders end in."""
+        return [f"-refined-{n}" for n in range(1, self.options.refine + 1)]
 
     def stages(self) -> Iterator[Stage]:
         """Each is made once the one before it is done, because it depends on the results."""
@@ -85,33 +91,51 @@ class Recipe:
             yield from self._recogniser_stages(pretrained)
 
     def _pretraining_stages(self) -> Generator[Stage, None, Stage | None]:
+        pretrained = None
+        for iteration in range(1, self.options.iterations + 1):
+            suffix = f"-{iteration}" if pretrained else ""
+            yield (labels := self._label_stage(suffix, pretrained))
+            if self.options.stop_stage < 3:
+                return None
+            yield (pretrained := self._pretrain_stage(suffix, labels))
+        return pretrained
+
+    def _label_stage(self, suffix: str, teacher: Stage | None) -> Stage:
+        folder = (self.work / self.preset if teacher else self.manifests) / f"labels{suffix}"
+        flags: list[object] = ["--manifest-dir", self.pretraining_manifests()]
+        flags += ["--label-dir", folder, *self.label_flags(taught=teacher is not None)]
+        flags += shlex.split(self.options.label_flags)
+        if teacher is None:
+            return self.stage(2, "label", flags, folder, LABELS, self._audio)
+        # These come last: any other features or codebook are the first round's.
+        flags += ["--teacher", teacher.folder, "--layer", as_text(self.options.layer)]
+        flags += ["--codebook", "none", "--balanced", "0"]
+        inputs = identity(self._audio, _model_identity(teacher))
+        stage = self.stage(2, "label", flags, folder, LABELS, inputs)
+        return replace(stage, title=f"label, iteration {suffix[1:]}")
+
+    def _pretrain_stage(self, suffix: str, labels: Stage, start: Stage | None = None) -> Stage:
         from ziphubert.labels.store import current_codebook
 
-        options, manifests = self.options, self.pretraining_manifests()
-        audio = identity(*(Split(manifests, split).audio for split in ("train", "dev")))
-        pretrained = None
-        for iteration in range(1, options.iterations + 1):
-            suffix = f"-{iteration}" if pretrained else ""
-            labels = (self.work / self.preset if pretrained else self.manifests) / f"labels{suffix}"
-            data = ["--manifest-dir", manifests, "--label-dir", labels]
-            flags = [*data, *self.label_flags(iteration), *shlex.split(options.label_flags)]
-            if pretrained is None:
-                stage = self.stage(2, "label", flags, labels, LABELS, audio)
-            else:
-                # These come last: any other features or codebook are the first round's.
-                flags += ["--teacher", pretrained.folder, "--layer", as_text(options.layer)]
-                flags += ["--codebook", "none", "--balanced", "0"]
-                inputs = identity(audio, _model_identity(pretrained))
-                stage = self.stage(2, "label", flags, labels, LABELS, inputs)
-                stage = replace(stage, title=f"label, iteration {iteration}")
-            yield stage
-            if options.stop_stage < 3:
-                return None
-            flags = [*data, *self.pretrain_flags(), "--preset", self.preset]
-            inputs = identity(audio, current_codebook(labels)["id"])
-            pretrained = self.training(3, "pretrain", suffix, flags, inputs)
-            yield pretrained
-        return pretrained
+        flags = ["--manifest-dir", self.pretraining_manifests(), "--label-dir", labels.folder]
+        flags += [*self.pretrain_flags(), "--preset", self.preset]
+        inputs = identity(self._audio, current_codebook(labels.folder)["id"])
+        if start is None:
+            return self.training(3, "pretrain", suffix, flags, inputs)
+        flags += ["--pred-nomask-weight", REFINING_NOMASK_WEIGHT]
+        stage = self.training(3, "pretrain", suffix, flags, inputs)
+        # Last, as any other starting point is the first round's.
+        return replace(stage, command=[*stage.command, "--pretrained-dir", start.folder])
+
+    def _finetune_stage(self, suffix: str, pretrained: Stage, texts: Sequence[str]) -> Stage:
+        flags = ["--manifest-dir", self.transcribed, "--pretrained-dir", pretrained.folder]
+        inputs = identity(_model_identity(pretrained), *texts)
+        return self.training(4, "finetune", suffix, [*flags, *self.finetune_flags()], inputs)
+
+    @cached_property
+    def _audio(self) -> str:
+        manifests = self.pretraining_manifests()
+        return identity(*(Split(manifests, split).audio for split in ("train", "dev")))
 
     def _recogniser_stages(self, pretrained: Stage) -> Iterator[Stage]:
         train, dev, test = (Split(self.transcribed, name) for name in ("train", "dev", "test"))
@@ -121,19 +145,27 @@ class Recipe:
             return
         if self.options.stop_stage < 4:
             return
-        data = ["--manifest-dir", self.transcribed]
-        flags = [*data, "--pretrained-dir", pretrained.folder, *self.finetune_flags()]
-        inputs = identity(_model_identity(pretrained), train.text, dev.text)
-        finetuned = self.training(4, "finetune", "", flags, inputs)
-        yield finetuned
+        texts = train.text, dev.text
+        yield (finetuned := self._finetune_stage("", pretrained, texts))
+        for suffix in self.refinements():
+            yield (labels := self._label_stage(suffix, finetuned))
+            yield (pretrained := self._pretrain_stage(suffix, labels, start=finetuned))
+            yield (finetuned := self._finetune_stage(suffix, pretrained, texts))
         if self.options.stop_stage < 5:
             return
         if scored := bool(len(dev.transcribed) or len(test.transcribed)):
-            flags = [*data, "--exp-dir", finetuned.folder, *shlex.split(self.options.decode_flags)]
+            flags: list[object] = [
+                "--manifest-dir",
+                self.transcribed,
+                "--exp-dir",
+                finetuned.folder,
+            ]
+            flags += shlex.split(self.options.decode_flags)
             inputs = identity(_model_identity(finetuned), dev.text, test.text)
             yield self.stage(5, "decode", flags, finetuned.folder, SCORES, inputs)
         exported = yield from self._export_stage(finetuned, "onnx")
-        show_results(finetuned.folder, exported, self.options, scored=scored)
+        all_text = self.transcribed == self.manifests and len(train.transcribed) == len(train.index)
+        show_results(finetuned.folder, exported, self.options, scored=scored, all_text=all_text)
 
     def _export_stage(self, model: Stage, form: str) -> Generator[Stage, None, Path | None]:
         if self.options.stop_stage < 6:

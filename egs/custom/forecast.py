@@ -47,7 +47,7 @@ class Forecast:
 
     def __str__(self) -> str:
         return (
-            f"{self.title:<11}about {self.steps} steps of {self.step_seconds:.0f} s: "
+            f"{self.title:<10} about {self.steps} steps of {self.step_seconds:.0f} s: "
             f"{length(self.seconds)}, and up to {_size(self.disk)} for "
             f"{self.checkpoints} checkpoints of {_size(self.checkpoint_bytes)}"
         )

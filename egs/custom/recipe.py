@@ -54,11 +54,11 @@ class Custom(Recipe):
     def pretraining_manifests(self) -> Path:
         return self._kept
 
-    def label_flags(self, iteration: int) -> Flags:
-        if iteration == 1 and "--codebook" in self.options.label_flags:
+    def label_flags(self, *, taught: bool) -> Flags:
+        if not taught and "--codebook" in self.options.label_flags:
             return []
-        taught = iteration + ("--teacher" in self.options.label_flags)
-        return ["--num-clusters", str(sizing.count_clusters(self.train.seconds.sum(), taught))]
+        taught = taught or "--teacher" in self.options.label_flags
+        return ["--num-clusters", sizing.count_clusters(self.train.seconds.sum(), taught=taught)]
 
     def pretrain_flags(self) -> Flags:
         return as_flags(self._sized[3][0])
@@ -100,6 +100,9 @@ class Custom(Recipe):
             )
             if self.options.stop_stage >= 4:
                 forecasts.append(self._forecast(4, "finetune", spoken, device))
+                for suffix in self.refinements():
+                    forecasts.append(self._forecast(3, f"pretrain{suffix}", seconds, device))
+                    forecasts.append(self._forecast(4, f"finetune{suffix}", spoken, device))
         print(
             f"\nPlan for {length(seconds.sum())} of audio, {length(spoken.sum())} of it with text",
             f"{'model':<11}{self.preset}, {device.parameters / 1e6:.1f}M parameters",

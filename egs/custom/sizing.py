@@ -48,9 +48,9 @@ def choose_preset(hours: float, gpus: int) -> str:
     return "large" if hours >= 10_000 and gpus >= 8 else "base"
 
 
-def count_clusters(seconds: float, iteration: int) -> int:
+def count_clusters(seconds: float, *, taught: bool) -> int:
     """HuBERT's 100 and then 500, unless that would leave a cluster under 100 frames."""
-    return max(2, min(100 if iteration == 1 else 500, int(seconds * FRAME_RATE / 100)))
+    return max(2, min(500 if taught else 100, int(seconds * FRAME_RATE / 100)))
 
 
 def size_pretraining(seconds: np.ndarray, preset: str, device: Device) -> tuple[Settings, int]:

@@ -5,10 +5,12 @@ import signal
 import subprocess
 import sys
 import time
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
 import soundfile
+import torch
 from egs.custom import recipe as custom
 from egs.custom.sizing import Device
 from egs.librilight.recipe import LibriLight
@@ -27,6 +29,7 @@ from ziphubert.export.config import ExportConfig
 from ziphubert.labels.store import current_codebook
 from ziphubert.train.config import PretrainConfig
 from ziphubert.train.finetuning_config import FinetuneConfig
+from ziphubert.train.models import open_model
 
 ROOT = Path(__file__).parents[2]
 SHORT = "--max-steps 1 --num-workers 0 --tensorboard 0 --sanity-check 0"
@@ -117,6 +120,24 @@ def test_the_custom_recipe_follows_its_data_to_a_score(run, tmp_path, capsys):
     assert run(*flags, "--stop-stage", "3", "--iterations", "1") == "prepare label pretrain"
     assert sum(len(open_split(work / "manifests", split)) for split in ("train", "dev")) == 4
     assert len(list(work.glob("tiny/pretrain.earlier-*/checkpoint-1.pt"))) == 1
+
+
+def test_refining_goes_on_from_the_recogniser_and_keeps_what_is_done(run, tmp_path, capsys):
+    clips, work = write_clips(tmp_path / "audio", 5, seconds=(0.6, 0.9)), tmp_path / "work/custom"
+    write_texts(tmp_path / "t.csv", clips)
+    flags = ("--transcripts", "t.csv", "--stop-stage", "5")
+    flags += ("--pretrain-flags", f"{SHORT} --pretrained-dir=")
+    assert run(*flags) == "prepare label pretrain finetune decode"
+    assert run(*flags, "--refine", "1") == "label pretrain finetune decode"
+    output = capsys.readouterr().out
+    assert "pretrain-refined-1 about" in output
+    assert "The recogniser is work/custom/tiny/finetune-refined-1." in output
+    assert "tiny/finetune/" in current_codebook(work / "tiny/labels-refined-1")["teacher"]
+    chain = ["finetune", "pretrain-refined-1", "finetune-refined-1"]
+    for before, after in pairwise(work / "tiny" / name for name in chain):
+        ended, began = (open_model(path) for path in (before, after / "checkpoint-0.pt"))
+        torch.testing.assert_close(began.encoder_weights(), ended.encoder_weights())
+    assert run(*flags, "--refine", "1") == run(*flags) == ""
 
 
 def test_later_transcripts_keep_the_pretraining_unless_it_heard_their_test_set(run, tmp_path):
