@@ -12,7 +12,7 @@ import plain
 from golden import DEVICE, error
 from ziphubert.data.batching import MaskConfig
 from ziphubert.model import gradients
-from ziphubert.model.config import FrontEndConfig
+from ziphubert.model.config import FrontEndConfig, parse_conv_layers
 from ziphubert.model.front_end import FrontEnd
 from ziphubert.model.primitives import SWOOSH_L, SwooshLinear
 from ziphubert.model.regularisers import Regularisers
@@ -185,3 +185,11 @@ def test_float16_keeps_the_front_ends_products_in_float16():
         features.sum().backward()
     # Three products for each of the ten groups of taps; float64 is for GroupNorm's statistics.
     assert [dtype for dtype in seen if dtype != torch.float64] == [torch.float16] * 30
+
+
+def test_the_front_end_keeps_less_than_its_widest_tensor():
+    layers = tuple(parse_conv_layers("[(512,10,5)] + [(32,3,2)] * 4 + [(32,2,2)] * 2"))
+    module = FrontEnd(FrontEndConfig(conv_feature_layers=layers)).to(DEVICE)
+    wave, selection = torch.randn(1, 16080, device=DEVICE), module.packing.select_all(1, 50, DEVICE)
+    kept = saved_bytes(lambda: module(wave, None, 50, selection), module.parameters())
+    assert 0 < kept < 0.5 * (16000 // 5 * 512 * 4)

@@ -3,6 +3,9 @@
 A block's output here is the input of its GELU, which the next block applies.
 """
 
+from collections.abc import Sequence
+from typing import cast
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -10,7 +13,7 @@ from torch import Tensor, nn
 from ziphubert.model.config import FrontEndConfig
 from ziphubert.model.packing import Packing, Selection
 from ziphubert.model.primitives import masked, scale_gradient, valid_frames
-from ziphubert.model.strided import gelu_conv, product_dtype
+from ziphubert.model.strided import gelu_conv, product_dtype, rows_of_product
 
 EPSILON = 1e-5
 
@@ -48,25 +51,29 @@ class _Block(nn.ModuleDict):
 
 
 class InnerBlock(_Block):
-    def forward(self, x: Tensor) -> Tensor:
-        x = gelu_conv(x, self.conv.weight, self.stride)
+    def forward(self, x: Tensor, factors: Sequence[Tensor] = ()) -> Tensor:
+        x = gelu_conv(x, self.conv.weight, self.stride, factors)
         return self.normalised(x if self.conv.bias is None else x + self.conv.bias)
 
 
 class FirstBlock(_Block):
-    def forward(
+    def forward(self, patches: Tensor, weights: Tensor) -> Tensor:
+        dtype = torch.bfloat16 if product_dtype(patches) == torch.bfloat16 else torch.float32
+        if self.normalises_channels:
+            return self.normalised(rows_of_product(patches, weights, torch.float32)).to(dtype)
+        return rows_of_product(patches, weights, dtype)
+
+    def factors(
         self, wave: Tensor, samples: Tensor | None, pieces: Tensor, row_pieces: int, size: int
-    ) -> Tensor:
-        """Rows of the packed `pieces`, where a wave has `row_pieces` pieces of `size` patches."""
-        dtype = product_dtype(wave)
+    ) -> tuple[Tensor, Tensor]:
+        """For the packed `pieces`, where a wave has `row_pieces` pieces of `size` patches."""
         with torch.autocast(wave.device.type, enabled=False):
             weights = self._affine_maps(wave, samples).index_select(0, pieces[:, 0] // row_pieces)
             needed = (row_pieces * size - 1) * self.stride + self.kernel
             patches = self._patches(F.pad(wave, (0, needed - wave.shape[1])))
             patches = patches.reshape(-1, size * self.kernel).index_select(0, pieces.flatten())
             patches = F.pad(patches.view(len(pieces), -1, self.kernel), (0, 1), value=1.0)
-            x = self.normalised(torch.bmm(patches, weights).flatten(0, 1))
-        return x.bfloat16() if dtype == torch.bfloat16 else x
+        return patches, weights
 
     def _patches(self, wave: Tensor) -> Tensor:
         return wave.unfold(1, self.kernel, self.stride)
@@ -114,11 +121,14 @@ class FrontEnd(nn.Module):
     ) -> Tensor:
         """Float32 `[chosen frames, channels]`, for a selection among `frames` frames per row."""
         packing, (first, *inner) = self.packing, self.conv_layers
-        x = first(
+        factors = cast(FirstBlock, first).factors(
             wave, samples, selection.pieces, packing.pieces(frames), packing.patches_per_piece
         )
-        for block in inner[: packing.overlapping_blocks - 1]:
-            x = block(x)
+        x = first(*factors)
+        # The network's widest tensor is cheaper to compute again than to keep.
+        recomputes = not first.normalises_channels
+        for number, block in enumerate(inner[: packing.overlapping_blocks - 1]):
+            x = block(x, factors if recomputes and number == 0 else ())
         x = x.index_select(0, selection.kept)
         for block in inner[packing.overlapping_blocks - 1 :]:
             x = block(x)

@@ -1,10 +1,10 @@
 """GELU followed by a strided convolution, as matrix products on channels-last rows.
 
 `stride` neighbouring rows are one row of `stride` times the width, at no copy, and further taps
-are a shifted view of the same memory. Only the input is kept for the backward pass.
+are a shifted view of the same memory. Only the input is kept for the backward pass, or its factors.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,10 +20,20 @@ def product_dtype(x: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
 
 
-def gelu_conv(x: Tensor, weight: Tensor, stride: int) -> Tensor:
-    """`[rows, inputs]` and a `Conv1d` weight give `[(rows − kernel) // stride + 1, outputs]`."""
+def rows_of_product(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
+    """The rows of a batch of float32 products, as `dtype`."""
+    with torch.autocast(left.device.type, enabled=False):
+        return torch.bmm(left, right).flatten(0, 1).to(dtype)
+
+
+def gelu_conv(x: Tensor, weight: Tensor, stride: int, factors: Sequence[Tensor] = ()) -> Tensor:
+    """`[rows, inputs]` and a `Conv1d` weight give `[(rows − kernel) // stride + 1, outputs]`.
+
+    If `x` is the `rows_of_product` of two `factors`, the backward pass computes it again.
+    """
     by_tap = weight.mT.flatten(1)  # [outputs, kernel × inputs]
-    return _GeluConv.apply(x.contiguous(), by_tap, stride, product_dtype(weight))
+    left, right = [factor.detach() for factor in factors] or (None, None)
+    return _GeluConv.apply(x.contiguous(), by_tap, stride, product_dtype(weight), left, right)
 
 
 class _Operand(NamedTuple):
@@ -62,9 +72,17 @@ def _tap_groups(x: Tensor, weight: Tensor, stride: int) -> Iterator[tuple[Tensor
 
 class _GeluConv(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, stride: int, dtype: torch.dtype) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        ctx.stride, ctx.dtype = stride, dtype
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        stride: int,
+        dtype: torch.dtype,
+        left: Tensor | None,
+        right: Tensor | None,
+    ) -> Tensor:
+        ctx.save_for_backward(x if left is None else None, weight, left, right)
+        ctx.stride, ctx.dtype, ctx.input_dtype = stride, dtype, x.dtype
         hidden, taps = _narrow(F.gelu(x), dtype), _narrow(weight, dtype)
         (rows, columns), *others = _tap_groups(hidden.values, taps.values, stride)
         output = rows @ columns.T
@@ -73,8 +91,9 @@ class _GeluConv(torch.autograd.Function):
         return _widen(output, hidden, taps)
 
     @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        x, weight = ctx.saved_tensors
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, left, right = ctx.saved_tensors
+        x = rows_of_product(left, right, ctx.input_dtype) if x is None else x
         hidden, taps, grad = (_narrow(part, ctx.dtype) for part in (F.gelu(x), weight, grad_output))
         groups = list(_tap_groups(hidden.values, taps.values, ctx.stride))
         grad_weight = torch.cat([grad.values.T @ rows for rows, _ in groups], dim=1)
@@ -85,4 +104,4 @@ class _GeluConv(torch.autograd.Function):
             rows.addmm_(grad.values, columns)
         grad_x = _widen(grad_hidden, grad, taps).to(x.dtype)
         torch.ops.aten.gelu_backward.grad_input(grad_x, x, grad_input=grad_x)
-        return grad_x, _widen(grad_weight, grad, hidden).to(weight.dtype), None, None
+        return grad_x, _widen(grad_weight, grad, hidden).to(weight.dtype), None, None, None, None
