@@ -15,7 +15,7 @@ _EXAMPLE_WORDS = 14
 
 
 def show_results(
-    model: Path, exported: Path | None, options: Options, *, scored: bool, all_text: bool
+    model: Path, exported: Path | None, options: Options, *, scored: bool, little_text: bool
 ) -> None:
     if scored:
         _show_scores(model)
@@ -25,7 +25,7 @@ def show_results(
     steps |= _embedding(model)
     if options.recipe != "custom":
         steps["./run.sh --recipe custom --audio FOLDER --transcripts FILE"] = "your own recordings"
-    if not (all_text or options.refine):
+    if little_text and not options.refine:
         steps["the same command with --refine 1"] = "learn more from the audio without text"
     _show_next("recogniser", model, exported, steps)
 

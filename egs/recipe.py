@@ -94,13 +94,13 @@ class Recipe:
         pretrained = None
         for iteration in range(1, self.options.iterations + 1):
             suffix = f"-{iteration}" if pretrained else ""
-            yield (labels := self._label_stage(suffix, pretrained))
+            yield (labels := self._label_stage(suffix, pretrained, f"iteration {iteration}"))
             if self.options.stop_stage < 3:
                 return None
             yield (pretrained := self._pretrain_stage(suffix, labels))
         return pretrained
 
-    def _label_stage(self, suffix: str, teacher: Stage | None) -> Stage:
+    def _label_stage(self, suffix: str, teacher: Stage | None, title: str) -> Stage:
         folder = (self.work / self.preset if teacher else self.manifests) / f"labels{suffix}"
         flags: list[object] = ["--manifest-dir", self.pretraining_manifests()]
         flags += ["--label-dir", folder, *self.label_flags(taught=teacher is not None)]
@@ -112,7 +112,7 @@ class Recipe:
         flags += ["--codebook", "none", "--balanced", "0"]
         inputs = identity(self._audio, _model_identity(teacher))
         stage = self.stage(2, "label", flags, folder, LABELS, inputs)
-        return replace(stage, title=f"label, iteration {suffix[1:]}")
+        return replace(stage, title=f"label, {title}")
 
     def _pretrain_stage(self, suffix: str, labels: Stage, start: Stage | None = None) -> Stage:
         from ziphubert.labels.store import current_codebook
@@ -123,14 +123,13 @@ class Recipe:
         if start is None:
             return self.training(3, "pretrain", suffix, flags, inputs)
         flags += ["--pred-nomask-weight", REFINING_NOMASK_WEIGHT]
-        stage = self.training(3, "pretrain", suffix, flags, inputs)
-        # Last, as any other starting point is the first round's.
-        return replace(stage, command=[*stage.command, "--pretrained-dir", start.folder])
+        return _starting_from(start, self.training(3, "pretrain", suffix, flags, inputs))
 
     def _finetune_stage(self, suffix: str, pretrained: Stage, texts: Sequence[str]) -> Stage:
         flags = ["--manifest-dir", self.transcribed, "--pretrained-dir", pretrained.folder]
         inputs = identity(_model_identity(pretrained), *texts)
-        return self.training(4, "finetune", suffix, [*flags, *self.finetune_flags()], inputs)
+        stage = self.training(4, "finetune", suffix, [*flags, *self.finetune_flags()], inputs)
+        return _starting_from(pretrained, stage) if suffix else stage
 
     @cached_property
     def _audio(self) -> str:
@@ -148,24 +147,19 @@ class Recipe:
         texts = train.text, dev.text
         yield (finetuned := self._finetune_stage("", pretrained, texts))
         for suffix in self.refinements():
-            yield (labels := self._label_stage(suffix, finetuned))
+            yield (labels := self._label_stage(suffix, finetuned, "by the recogniser"))
             yield (pretrained := self._pretrain_stage(suffix, labels, start=finetuned))
             yield (finetuned := self._finetune_stage(suffix, pretrained, texts))
         if self.options.stop_stage < 5:
             return
         if scored := bool(len(dev.transcribed) or len(test.transcribed)):
-            flags: list[object] = [
-                "--manifest-dir",
-                self.transcribed,
-                "--exp-dir",
-                finetuned.folder,
-            ]
-            flags += shlex.split(self.options.decode_flags)
+            data = ["--manifest-dir", self.transcribed]
+            flags = [*data, "--exp-dir", finetuned.folder, *shlex.split(self.options.decode_flags)]
             inputs = identity(_model_identity(finetuned), dev.text, test.text)
             yield self.stage(5, "decode", flags, finetuned.folder, SCORES, inputs)
         exported = yield from self._export_stage(finetuned, "onnx")
-        all_text = self.transcribed == self.manifests and len(train.transcribed) == len(train.index)
-        show_results(finetuned.folder, exported, self.options, scored=scored, all_text=all_text)
+        scant = train.seconds[train.transcribed].sum() < train.seconds.sum() / 2
+        show_results(finetuned.folder, exported, self.options, scored=scored, little_text=scant)
 
     def _export_stage(self, model: Stage, form: str) -> Generator[Stage, None, Path | None]:
         if self.options.stop_stage < 6:
@@ -226,6 +220,11 @@ class Recipe:
         import torch
 
         return max(1, torch.cuda.device_count())
+
+
+def _starting_from(model: Stage, stage: Stage) -> Stage:
+    """The flag comes last, as any starting point that the user gives is the first round's."""
+    return replace(stage, command=[*stage.command, "--pretrained-dir", model.folder])
 
 
 def _model_identity(stage: Stage) -> str:

@@ -53,7 +53,7 @@ def table(outcomes: Sequence[Outcome]) -> str:
     lines = [*(f"| {' | '.join(row)} |" for row in rows), "", _NOTES]
     if best:
         lines.append(
-            "Gain is the relative fall in test CER from the best arm that has only the one hour "
+            "Gain is the relative fall in test CER from the best arm trained on the one hour alone "
             f"({_front_end(best.arm)}: {best.arm.title})."
         )
     return "\n".join(lines)

@@ -199,6 +199,10 @@ def test_mistakes_get_one_line_and_leave_nothing(tmp_path, flags, message):
     assert not list(tmp_path.iterdir())
 
 
+def test_the_early_check_leaves_the_number_of_ranks_to_the_command():
+    assert Options(nproc=4, pretrain_flags="--world-size 4").nproc == 4
+
+
 @pytest.mark.parametrize(
     ("kind", "preset", "step"),
     [(LibriSpeech, None, 4800), (LibriSpeech, "base-mel", 4800), (LibriLight, None, 11200)],

@@ -50,10 +50,13 @@ def test_one_bad_step_is_skipped_and_changes_nothing(corpus, exp, inject, kind, 
 
 def test_bad_steps_in_a_row_roll_back_and_go_on_with_other_data(corpus, exp, inject, lag):
     inject(kind="nan_loss", steps=[7, 9])
-    pretrain(corpus, exp, "--max-steps", 8, "--save-every-n", 2, "--max-bad-steps", 2)
+    flags = ("--save-every-n", 2, "--max-bad-steps", 2, "--lr-hours", 0.001)
+    pretrain(corpus, exp, "--max-steps", 8, *flags)
     # Nothing has shown the weights of step 6 to be good; those of step 4 led to clean steps.
     assert f"rolling back to {exp / 'checkpoint-4.pt'}" in logs(exp)
     assert [entry["step"] for entry in journal(exp)] == [1, 2, 3, 4, 5, 6, 7, 8, 5, 6, 7, 8]
+    rates = [entry["lr"] for entry in journal(exp)]
+    assert rates[4:8] == rates[8:]
     cuts = [cut for entry in journal(exp) for cut in entry["cuts"][0]]
     assert len(cuts) == len(set(cuts))
     assert [record["step"] for record in metrics(exp)] == list(range(1, 9))

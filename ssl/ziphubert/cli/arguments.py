@@ -28,10 +28,13 @@ def parse(cls: type[T], argv: Sequence[str], *, prog: str, description: str | No
     Its help then shows those of `base`'s tables `preset_tables`.
     """
     values = _given_values(cls, argv, prog=prog, description=description)
+    command, own = _command(prog), {field.name for field in settings.leaves(cls)}
+    others = icefall_flags.other_flags(command, own)
+    values |= icefall_flags.translate(command, {n: values.pop(n) for n in [*values] if n in others})
     vocabulary = values.get("bpe_model")
     named_vocabulary.set(Path(vocabulary).expanduser() if vocabulary else None)
-    if "exp_dir" in values and any(f.name == "start_epoch" for f in settings.leaves(cls)):
-        values = _icefall_settings(values, _command(prog)) | values
+    if "start_epoch" in own and "exp_dir" in values:
+        values = _icefall_settings(values, command) | values
     if complete := getattr(cls, "complete", None):
         return settings.build(cls, complete(values))
     defaults = {field.name: field.default for field in settings.leaves(cls)}
@@ -64,9 +67,8 @@ def _given_values(
     parser.add_argument("--config", metavar="FILE", help="TOML file of settings; flags win over it")
     tables = getattr(cls, "preset_tables", None)
     _add_flags(parser, parser, cls, settings.read_preset("base", tables) if tables else {})
-    command, own = _command(prog), {field.name for field in settings.leaves(cls)}
-    others = icefall_flags.other_flags(command, own)
-    for name in others:
+    own = {field.name for field in settings.leaves(cls)}
+    for name in icefall_flags.other_flags(_command(prog), own):
         parser.add_argument(*{settings.flag(name), f"--{name}"}, dest=name, help=argparse.SUPPRESS)
     if "avg" in own and "bpe_model" not in own:  # it opens recognisers
         parser.add_argument(
@@ -80,7 +82,6 @@ def _given_values(
         parser.error(f"unexpected argument {unknown[0]!r}")
 
     values = vars(namespace)
-    values |= icefall_flags.translate(command, {n: values.pop(n) for n in [*values] if n in others})
     if "config" in values:
         values = settings.read_toml(Path(values.pop("config")), cls) | values
     return values

@@ -168,6 +168,7 @@ def _roll_back(run: Run, fault: str) -> tuple[dict[str, Any], range]:
         now,
         step=then.step,
         batch_count=then.batch_count,
+        full_batch_seconds=then.full_batch_seconds,
         audio_seconds=then.audio_seconds,
         best_valid_loss=then.best_valid_loss,
         validation_due=0,
