@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from egs.ablation import split
+from egs.ablation.chart import draw_scores
 from egs.ablation.design import ARMS, SETTINGS, Arm, Design
 from egs.ablation.jobs import Job, run_jobs
 from egs.ablation.results import read_outcome, table
@@ -23,7 +24,7 @@ from ziphubert.errors import UserError, require
 from ziphubert.files import write_text
 from ziphubert.settings import as_flags, flag
 
-RESULTS, PLOT = "results.md", "results.png"
+RESULTS, PLOT, CHART = "results.md", "results.png", "scores.png"
 _OPTIONS = ("recipe", "audio", "stage", "stop_stage", "work_dir", "nproc")
 _RESULT_OF = {"label": LABELS, "pretrain": METRICS, "finetune": METRICS, "decode": SCORES}
 
@@ -182,8 +183,11 @@ class Ablation(Recipe):
             else:
                 unfinished.append(arm.name)
         ending = f"Not finished: {', '.join(unfinished)}." if unfinished else f"![Curves]({PLOT})"
-        parts = ["# Does pretraining pay?", self._conditions(), table(outcomes), ending]
-        write_text(self.work / RESULTS, "\n\n".join(parts) + "\n")
+        parts = ["# Does pretraining pay?", self._conditions(), table(outcomes)]
+        if outcomes:
+            draw_scores(outcomes, self.work / CHART)
+            parts.append(f"![Test CER of each arm]({CHART})")
+        write_text(self.work / RESULTS, "\n\n".join([*parts, ending]) + "\n")
 
     def _conditions(self) -> str:
         train, dev, test = self.splits.values()

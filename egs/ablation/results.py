@@ -45,25 +45,25 @@ def table(outcomes: Sequence[Outcome]) -> str:
     ]
     best = min(scratch, key=lambda outcome: outcome.cer, default=None)
     rows: list[Sequence[str]] = [_HEADINGS, ["---"] * 2 + ["---:"] * 5]
-    for outcome in sorted(outcomes, key=lambda outcome: _place(outcome.arm)):
+    for outcome in in_order(outcomes):
         rates = map(outcome.rates, ("dev", "test", "test"), ("cer", "cer", "wer"))
         gain = f"{1 - outcome.cer / best.cer:+.1%}" if best and best.cer else ""
-        cells = [_front_end(outcome.arm), outcome.arm.title, f"{outcome.minutes:.1f}"]
+        cells = [front_end(outcome.arm), outcome.arm.title, f"{outcome.minutes:.1f}"]
         rows.append([*cells, *map(_spread, rates), "reference" if outcome is best else gain])
     lines = [*(f"| {' | '.join(row)} |" for row in rows), "", _NOTES]
     if best:
         lines.append(
             "Gain is the relative fall in test CER from the best arm trained on the one hour alone "
-            f"({_front_end(best.arm)}: {best.arm.title})."
+            f"({front_end(best.arm)}: {best.arm.title})."
         )
     return "\n".join(lines)
 
 
-def _place(arm: Arm) -> tuple[bool, ...]:
-    return arm.all_text, arm.preset != MEL, arm.pretrained
+def in_order(outcomes: Sequence[Outcome]) -> list[Outcome]:
+    return sorted(outcomes, key=lambda o: (o.arm.all_text, o.arm.preset != MEL, o.arm.pretrained))
 
 
-def _front_end(arm: Arm) -> str:
+def front_end(arm: Arm) -> str:
     return "mel" if arm.preset == MEL else "waveform"
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import soundfile
 from egs.ablation import split
+from egs.ablation.chart import draw_scores
 from egs.ablation.design import ARMS, Design
 from egs.ablation.jobs import Job, run_jobs
 from egs.ablation.recipe import Ablation
@@ -18,12 +19,14 @@ from egs.options import Options
 from egs.stages import Stage
 from hypothesis import given
 from hypothesis import strategies as st
+from matplotlib.image import imread
 
 from ziphubert.cli import label
 from ziphubert.cli.arguments import parse
 from ziphubert.cli.main import main
 from ziphubert.errors import UserError
 from ziphubert.inference.config import DecodeConfig
+from ziphubert.report.page import COLOURS
 from ziphubert.settings import build, read_preset
 from ziphubert.train.config import PretrainConfig
 from ziphubert.train.finetuning_config import FinetuneConfig
@@ -177,6 +180,13 @@ def test_the_table_measures_gains_from_the_best_arm_without_pretraining(tmp_path
         ["60.0", "70.0", "20.0", "40.0", "+50.0%"],
     ]
     assert "%" not in table([pretrained])
+
+    draw_scores([ceiling, pretrained, short, long], tmp_path / "scores.png")
+    pixels = imread(tmp_path / "scores.png")[:, :, :3]
+    grey, blue = (
+        np.isclose(pixels, colour, atol=0.004).all(2).sum(1) for colour in (0.549, COLOURS[0][:3])
+    )
+    assert blue.max() / grey.max() == pytest.approx(30 / 50, abs=0.03)
 
 
 def job(folder, name, script, after=None):
