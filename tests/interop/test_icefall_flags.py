@@ -123,7 +123,8 @@ def test_a_skipped_loss_has_no_weight():
 
 def test_the_documented_command_has_the_published_settings(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "4")
-    command = re.search(r"pretrain\.py (.*?)```", (runs.ROOT / "docs/icefall.md").read_text(), re.S)
+    readme = (runs.ROOT / "README.md").read_text()
+    command = re.search(r"pretrain\.py (--world-size.*?)```", readme, re.S)
     typed = settings("pretrain", *command[1].replace("\\", "").split(), preset="base")
     base = settings("pretrain", preset="base")
     changed = {name for name in typed if typed[name] != base[name]}
