@@ -55,7 +55,6 @@ class GeneratedPretraining(Pretraining):
         self.settings = replace(config, prediction=replace(config.prediction, num_classes=TONES))
         self.train: Source = Tones(CUTS, config)
         self.dev: Source = Tones(8, config)
-        self.compiled_shapes = [(self.train.planner.rows(100 * FRAME_HOP), 99)] * config.compile
 
     def build_model(self) -> PretrainModel:
         return PretrainModel(self.settings.model, self.settings.prediction)

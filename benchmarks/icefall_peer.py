@@ -47,7 +47,11 @@ def _provide_imports(checkout: Path) -> None:
     helpers = types.ModuleType("icefall.utils")
     vars(helpers)["torch_autocast"] = partial(torch.autocast, local_device().type)
     sys.modules |= {"icefall": types.ModuleType("icefall"), "icefall.utils": helpers}
-    if importlib.util.find_spec("k2") is None:
+    if "lhotse" not in sys.modules:  # the optimiser's file imports it for a self-test
+        seeding = sys.modules.setdefault("lhotse.utils", types.ModuleType("lhotse.utils"))
+        vars(seeding)["fix_random_seed"] = torch.manual_seed
+        sys.modules["lhotse"] = types.ModuleType("lhotse")
+    if "k2" not in sys.modules and importlib.util.find_spec("k2") is None:
         kernels = vars(sys.modules.setdefault("k2", types.ModuleType("k2")))
         for name, swoosh in {"swoosh_l": SWOOSH_L, "swoosh_r": SWOOSH_R}.items():
             kernels[name] = kernels[f"{name}_forward"] = swoosh.value

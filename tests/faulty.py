@@ -1,7 +1,8 @@
 """`pretrain.py` with a journal of its steps and, on request, a fault.
 
 A fault is {"kind": ..., "rank": ..., "steps": [first, last]}. Its steps are counted as this process
-takes them, so that one that was rolled back does not strike again.
+takes them, so that one that was rolled back does not strike again. With "recorded" in it,
+--compile records as it does on a GPU.
 """
 
 import hashlib
@@ -12,8 +13,10 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
 import torch
 
+from recording import record_without_a_gpu
 from ziphubert.cli.main import main
 from ziphubert.train.pretraining_data import CroppedSource
 from ziphubert.train.step import Stepper
@@ -58,6 +61,7 @@ def inject(setattr, fault, journal=None):
             "lr": input.lr,
             "batch_count": input.batch_count,
             "cuts": [batch.cut_ids for batch in input.batches],
+            "recordings": self.recorded and len(self.recorded.recordings),
             "weights": hashlib.sha256(self.optimizer.weights.cpu().numpy()).hexdigest(),
         }
         if journal:
@@ -81,5 +85,8 @@ def inject(setattr, fault, journal=None):
 
 
 if __name__ == "__main__":
-    inject(setattr, json.loads(os.environ["FAULT"]), os.environ["JOURNAL"])
+    fault = json.loads(os.environ["FAULT"])
+    if fault.get("recorded"):
+        record_without_a_gpu(pytest.MonkeyPatch())
+    inject(setattr, fault, os.environ["JOURNAL"])
     main(["pretrain", *sys.argv[1:]])

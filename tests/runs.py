@@ -120,6 +120,16 @@ def assert_same_training(one, other):
     assert one["progress"] | {"elapsed": 0} == other["progress"] | {"elapsed": 0}
 
 
+def assert_close_training(one, other):
+    """Two runs, but for rounding.
+
+    Not their weights: the keys' bias has no true gradient, so the optimiser amplifies its rounding.
+    """
+    for name in ("loss", "grad_norm"):
+        got, expected = ([record[name] for record in metrics(run)] for run in (one, other))
+        torch.testing.assert_close(got, expected, rtol=1e-3, atol=0)
+
+
 def assert_ranks_agree(exp, ranks):
     """Every rank took every step, and had the same weights after it."""
     entries = journal(exp)

@@ -8,6 +8,7 @@ import torch
 
 import runs
 import spoken
+from recording import record_without_a_gpu
 from runs import load, metrics
 from ziphubert.asr.text import Normaliser
 from ziphubert.asr.tokens import Tokens
@@ -247,3 +248,11 @@ def test_a_run_that_has_saved_only_its_random_start_is_no_model(pretrained, tmp_
     shutil.copy(pretrained / "checkpoint-0.pt", tmp_path)
     with pytest.raises(UserError, match="has saved no trained weights yet"):
         open_model(tmp_path)
+
+
+def test_a_recorded_run_trains_as_the_eager_one_once_it_thaws(finetune, tmp_path, monkeypatch):
+    flags = ["--max-steps", "6", "--freeze-encoder-steps", "2", "--accum-grad", "1", *BOTH]
+    eager = finetune(tmp_path / "eager", *flags)
+    replays = record_without_a_gpu(monkeypatch)
+    runs.assert_close_training(finetune(tmp_path / "fast", *flags, "--compile", "1"), eager)
+    assert len(replays) >= 2 * 4

@@ -11,7 +11,7 @@ from ziphubert.model.config import EncoderConfig
 from ziphubert.model.hubert import SpeechEncoder
 from ziphubert.model.mel import log_mel
 from ziphubert.model.regularisers import Regularisers
-from ziphubert.model.tensor_draws import Layout, TensorDraws
+from ziphubert.model.tensor_draws import Tables, TensorDraws, report_metrics
 from ziphubert.settings import build, read_preset
 from ziphubert.train.pretraining_data import masked_batch
 
@@ -41,13 +41,14 @@ def assert_same_step(model, forward, seed, batch_count, *, every_site=False):
     if every_site:
         eager.firing = host.firing = set(regularisers.gates)
 
-    results, draws = [], TensorDraws(host, Layout(model))
+    results, draws = [], TensorDraws(Tables.of(host, regularisers))
+    draws.dropout, draws.zipformer = host.dropout, None
     for run, given in ((model, eager), (forward, draws)):
         model.zero_grad()
         loss, _ = run(batch, given)
         loss.backward()
         results.append((loss, golden.gradients(model)))
-    draws.report()
+    report_metrics(host, draws.probes.grad)
     (expected_loss, expected), (loss, got) = results
     assert error(loss, expected_loss) < golden.OUTPUTS
     golden.assert_gradients(got, expected)
@@ -55,12 +56,6 @@ def assert_same_step(model, forward, seed, batch_count, *, every_site=False):
     assert host.metrics.keys() == eager.metrics.keys()
     for site, metric in host.metrics.items():
         assert error(metric, eager.metrics[site]) < golden.REGULARISERS
-
-
-@pytest.mark.parametrize(("seed", "batch_count"), [(1, 0.0), (2, 3000.0), (3, 1e5)])
-def test_tensor_draws_give_every_site_of_every_layer_its_own_draw(seed, batch_count):
-    model = golden.model("tiny")
-    assert_same_step(model, model, seed, batch_count)
 
 
 def test_one_graph_serves_every_draw_and_every_point_of_the_schedules():

@@ -98,7 +98,7 @@ def test_closed_form_balancer_and_whiten_ignore_padding(seed, with_padding):
     balanced = gradients.balance(
         seen, seen_grad, valid, gradients.balancer_bounds(*sum(bounds, ()))
     )
-    whitened, metric = gradients.whiten(seen, seen_grad, valid, 3, 1.0, 0.025)
+    whitened, metric = gradients.whiten(seen, seen_grad, valid, 3, [1.0], 0.025)
     expected, expected_metric = plain.whiten(x, grad, 3, 0.025)
     assert error(balanced[:40], plain.balance(x, grad, *bounds)) < 1e-5
     assert error(whitened[:40], expected) < 1e-5
@@ -112,7 +112,7 @@ def test_regularisers_stay_finite_on_constant_input(value):
     x, grad = torch.full((30, 8), value), torch.randn(30, 8)
     bounds = gradients.balancer_bounds(0.45, 0.55, 0.2, 4.0)
     assert gradients.balance(x, grad, None, bounds).isfinite().all()
-    assert gradients.whiten(x, grad, None, 2, 1.0, 0.01)[0].isfinite().all()
+    assert gradients.whiten(x, grad, None, 2, [1.0], 0.01)[0].isfinite().all()
 
 
 def batch_for(model, rows=3, frames=40, **masks):

@@ -5,7 +5,17 @@ import torch
 from torch._inductor.exc import TritonMissing
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from runs import load, metrics, pretrain
+from recording import record_without_a_gpu
+from runs import (
+    assert_close_training,
+    assert_ranks_agree,
+    assert_same_training,
+    journal,
+    load,
+    metrics,
+    pretrain,
+    run,
+)
 from ziphubert.errors import UserError
 from ziphubert.train import compiled
 from ziphubert.train.config import CheckpointConfig
@@ -26,24 +36,44 @@ def graphs(monkeypatch):
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     torch.compiler.reset()
+    compiled.compile_fusable.cache_clear()
     monkeypatch.setattr(compiled, "BACKEND", backend)
-    return seen
+    yield seen
+    compiled.compile_fusable.cache_clear()
 
 
-def test_a_run_compiles_once_for_each_shape_and_trains_as_the_eager_one(corpus, tmp_path, graphs):
-    flags = [*ONE_STACK, "--batch-shapes", 2, "--num-epochs", 2, "--ref-duration", 0.01]
-    flags += ["--checkpoint-activations", 1]
-    eager = pretrain(corpus, tmp_path / "eager", *flags)
+def test_a_run_trains_as_the_eager_one_and_its_compilations_end(corpus, tmp_path, graphs):
+    flags = [*ONE_STACK, "--ref-duration", 0.01, "--checkpoint-activations", 1]
+    eager = pretrain(corpus, tmp_path / "eager", *flags, "--num-epochs", 2)
     assert not graphs
-    fast = pretrain(corpus, tmp_path / "fast", *flags, "--compile", 1)
-    assert len(graphs) == 2 + 1  # both layers share a shape's; the last is the optimiser's
+    pretrain(corpus, tmp_path / "fast", *flags, "--num-epochs", 1, "--compile", 1)
+    count = len(graphs)
+    fast = pretrain(corpus, tmp_path / "fast", *flags, "--num-epochs", 2, "--compile", 1)
+    assert 10 < len(graphs) == count < 40
     assert metrics(fast)[-1]["batch_count"] > 8000
-    idle = [load(run / "epoch-2.pt")["regularisers"][0]["idle"] for run in (eager, fast)]
-    assert idle[0] == idle[1] != []
-    # Not the weights: the keys' bias has no true gradient, so the optimiser amplifies its rounding.
-    for name in ("loss", "grad_norm"):
-        expected, got = ([record[name] for record in metrics(run)] for run in (eager, fast))
-        assert got == pytest.approx(expected, rel=1e-3)
+    assert_close_training(fast, eager)
+
+
+def test_a_recorded_run_trains_as_the_eager_one_and_resumes_exactly(corpus, tmp_path, monkeypatch):
+    flags = ["--num-epochs", 2, "--ref-duration", 0.01, "--accum-grad", 2]
+    eager = pretrain(corpus, tmp_path / "eager", *flags)
+    replays = record_without_a_gpu(monkeypatch)
+    fast = pretrain(corpus, tmp_path / "fast", *flags, "--compile", 1)
+    assert len(replays) > 2 * len(metrics(fast))
+    assert_close_training(fast, eager)
+    pretrain(corpus, tmp_path / "parts", *flags, "--compile", 1, "--max-steps", 3)
+    parts = pretrain(corpus, tmp_path / "parts", *flags, "--compile", 1)
+    assert_same_training(parts / "epoch-2.pt", fast / "epoch-2.pt")
+
+
+def test_two_ranks_share_the_gradients_of_their_recordings(corpus, tmp_path):
+    flags = ["--num-epochs", 2, "--accum-grad", 2]
+    run(corpus, tmp_path / "eager", *flags, ranks=2)
+    fast = tmp_path / "fast"
+    run(corpus, fast, *flags, "--compile", 1, ranks=2, fault={"recorded": True})
+    assert_ranks_agree(fast, 2)
+    assert all(entry["recordings"] for entry in journal(fast))
+    assert_close_training(fast, tmp_path / "eager")
 
 
 @pytest.mark.parametrize("error", [OSError("Cannot find a compiler"), TritonMissing(None)])
@@ -62,7 +92,7 @@ def test_shapes_cannot_change_within_an_epoch_of_a_run_that_does_not_record_them
     del content["settings"]["batch_shapes"], content["settings"]["compile"]
     torch.save(content, path)
     with pytest.raises(SystemExit, match=r"--batch-shapes from .* to 3 in the middle of epoch 1"):
-        pretrain(corpus, exp, "--max-steps", 3, "--compile", 1)
+        pretrain(corpus, exp, "--max-steps", 3, "--batch-shapes", 3)
     assert metrics(pretrain(corpus, exp, "--max-steps", 3))[-1]["step"] == 3
 
 

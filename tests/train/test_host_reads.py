@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from recording import record_without_a_gpu
 from runs import pretrain
 from ziphubert.train import loop
 from ziphubert.train.host_copy import HostCopy
@@ -99,6 +100,14 @@ def test_the_host_reads_one_status_a_step_late_and_nothing_else(corpus, exp, rea
         "SeededDropout.__init__": micro_batches,
         "to_device": micro_batches,
     }
+
+
+def test_a_recorded_step_reads_no_more(corpus, exp, reads, monkeypatch):
+    replays = record_without_a_gpu(monkeypatch)
+    pretrain(corpus, exp, "--max-steps", STEPS, "--compile", 1)
+    assert len(replays) >= 2 * STEPS
+    host_tensors = {"Regularisers.draw", "SeededDropout.__init__", "to_device"}
+    assert reads.keys() - host_tensors == {"PendingStatus.read", "RunningAverage._add_snapshot"}
 
 
 def test_the_count_sees_the_reads_of_inf_check(corpus, exp, reads):

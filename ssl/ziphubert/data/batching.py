@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 from ziphubert.settings import setting
 
-COMPILED_SHAPES = 3  # each costs a compilation of every stack
-
 
 @dataclass(frozen=True)
 class BatchConfig:
@@ -30,7 +28,7 @@ class CropConfig:
     random_crop: bool = setting(True, "crop at a random frame, not at the start", change="epoch")
     batch_shapes: int | None = setting(
         None,
-        f"crop all batches to so many shapes (default: {COMPILED_SHAPES} with --compile, else any)",
+        "crop all batches to so many shapes (default: any number)",
         low=1,
         high=16,
         change="epoch",

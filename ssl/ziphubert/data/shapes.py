@@ -1,4 +1,4 @@
-"""A few lengths to crop all batches to, so that a compiled model meets few shapes."""
+"""A few lengths to crop all batches to, so that a GPU has few shapes to record."""
 
 import numpy as np
 

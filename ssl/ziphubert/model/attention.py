@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ziphubert.model.config import StackConfig
+from ziphubert.model.fusion import fusable
 from ziphubert.model.primitives import ScaledLinear, masked
 from ziphubert.model.schedules import POSITION_SKIP, ramp
 from ziphubert.model.sites import Balancer, Context, Drop, ScorePenalty, Whiten
@@ -31,6 +32,19 @@ def _by_key(by_offset: Tensor) -> Tensor:
     frames = by_offset.shape[-2]
     shifted = by_offset.flatten(-2).narrow(-1, frames - 1, frames * (2 * frames - 1))
     return shifted.unflatten(-1, (frames, 2 * frames - 1))[..., :frames]
+
+
+@fusable
+def _add_by_key(scores: Tensor, by_offset: Tensor) -> Tensor:
+    return scores + _by_key(by_offset)
+
+
+@fusable
+def _softmax(scores: Tensor, valid: Tensor | None) -> Tensor:
+    if valid is not None:
+        scores = torch.where(valid.mT[:, None], scores, -math.inf)
+    # Naming the type stops autocast from widening the largest tensor of the layer.
+    return scores.softmax(dim=-1, dtype=scores.dtype)
 
 
 def _split_heads(x: Tensor, heads: int) -> Tensor:
@@ -63,11 +77,8 @@ class AttentionWeights(nn.Module):
         query, key, position, offsets = (
             _split_heads(part, self.heads) for part in (query, key, position, offsets)
         )
-        scores = self.score_penalty(query @ key.mT + _by_key(position @ offsets.mT), context)
-        if context.valid is not None:
-            scores = torch.where(context.valid.mT[:, None], scores, -math.inf)
-        # Naming the type stops autocast from widening the largest tensor of the layer.
-        return scores.softmax(dim=-1, dtype=scores.dtype)
+        scores = _add_by_key(query @ key.mT, position @ offsets.mT)
+        return _softmax(self.score_penalty(scores, context), context.valid)
 
 
 class SelfAttention(nn.Module):

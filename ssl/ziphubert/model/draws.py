@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ziphubert.model.gradients import Number
-from ziphubert.model.sites import Context, Drop, Firing, GradientSite, SiteDraws
+from ziphubert.model.sites import Drop, Firing, GradientSite, SiteDraws
 
 Dropout = Callable[[Tensor, float], Tensor]  # of a tensor and a rate
+StandIn = Callable[..., tuple[Tensor, list[Tensor]]]
 
 
 class Draws(SiteDraws, Protocol):
@@ -22,8 +23,8 @@ class Draws(SiteDraws, Protocol):
     @property
     def dropout(self) -> Dropout: ...
 
-    def through(self, layer: nn.Module, x: Tensor, table: Tensor, valid: Tensor | None) -> Tensor:
-        """Run a Zipformer layer with its share of the draws."""
+    @property
+    def zipformer(self) -> StandIn | None: ...
 
 
 def uniform(seed: Tensor, size: Sequence[int], device: torch.device) -> Tensor:
@@ -63,15 +64,13 @@ class HostDraws:
     loss_factor: Number  # what the summed loss is multiplied by before `backward`
     metrics: dict[GradientSite, Tensor] = field(default_factory=dict)  # from the backward pass
     steps_done: float = math.inf  # outside the training loop, every warm-up is over
+    zipformer: StandIn | None = None  # runs in place of the model's own
 
     def multiplier(self, site: Drop) -> Tensor:
         return self.keep[site]
 
     def gate(self, site: GradientSite, x: Tensor, valid: Tensor | None) -> Tensor:
         return _Gate.apply(x, site, self, valid)
-
-    def through(self, layer: nn.Module, x: Tensor, table: Tensor, valid: Tensor | None) -> Tensor:
-        return layer(x, table, Context(self, valid))
 
 
 class _Gate(torch.autograd.Function):

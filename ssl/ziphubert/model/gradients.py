@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ziphubert.model.fusion import fusable
+
 TINY = 1e-20
 BALANCER_STRENGTH = 0.04
 RMS_OVER_MAGNITUDE = 1.25331413732
@@ -42,9 +44,10 @@ def balancer_bounds(
     return *ratios, RMS_OVER_MAGNITUDE * min_abs, RMS_OVER_MAGNITUDE * max_abs
 
 
+@fusable
 def balance(x: Tensor, grad: Tensor, valid: Tensor | None, bounds: Sequence[Number]) -> Tensor:
     """Push each channel's share of positive values and mean magnitude into their bounds."""
-    x, grad = x.float(), grad.float()
+    x, dtype, grad = x.float(), grad.dtype, grad.float()
     mean = _frame_mean(x, valid)
     centred = x - mean
     variance = _frame_mean(centred.square(), valid)
@@ -60,15 +63,22 @@ def balance(x: Tensor, grad: Tensor, valid: Tensor | None, bounds: Sequence[Numb
     slope = rms_term * deviation - ratio_side * torch.where(variance > TINY, ratio / deviation, 0)
     size = torch.hypot(offset, slope * variance.sqrt() / deviation)
     gain = BALANCER_STRENGTH / size.clamp(min=TINY)
-    return centred.mul_(slope * gain / deviation).add_(offset * gain).mul_(grad.abs()).add_(grad)
+    push = centred.mul_(slope * gain / deviation).add_(offset * gain)
+    return push.mul_(grad.abs()).add_(grad).to(dtype)
 
 
+@fusable
 def whiten(
-    x: Tensor, grad: Tensor, valid: Tensor | None, groups: int, limit: Number, strength: float
+    x: Tensor,
+    grad: Tensor,
+    valid: Tensor | None,
+    groups: int,
+    bounds: Sequence[Number],
+    strength: float,
 ) -> tuple[Tensor, Tensor]:
     """Push the covariance towards the identity if it is too far off; also return that metric."""
     product_dtype = x.dtype if x.dtype == torch.bfloat16 else torch.float32  # float16 overflows
-    x = x.float()
+    x, limit = x.float(), bounds[0]
     centred = x - _frame_mean(x, valid)
     if valid is not None:
         centred *= valid
@@ -83,14 +93,20 @@ def whiten(
 
     covariance.diagonal(dim1=1, dim2=2).sub_(metric)
     push = (grouped @ covariance.to(product_dtype)).transpose(0, 1).flatten(1).float()
-    grad = grad.float()
+    dtype, grad = grad.dtype, grad.float()
     gain = torch.where(metric < limit, 0, strength * grad.norm() / (push.norm() + TINY))
-    return push.mul_(gain).add_(grad), metric
+    return push.mul_(gain).add_(grad).to(dtype), metric
 
 
-def penalise_scores(scores: Tensor, grad: Tensor, loss_factor: Number) -> Tensor:
+@fusable
+def penalise_scores(
+    scores: Tensor, grad: Tensor, valid: Tensor | None, loss_factor: Number
+) -> Tensor:
     """Pull large attention scores back. The pull is absolute, so it carries the loss's factor."""
-    return grad + _side(scores, -SCORE_LIMIT, SCORE_LIMIT).float() * (SCORE_PENALTY * loss_factor)
+    if valid is not None:  # here `[rows, frames, 1]`, beside `[rows, heads, queries, keys]`
+        scores = scores * (valid & valid.mT)[:, None]
+    pull = _side(scores, -SCORE_LIMIT, SCORE_LIMIT).float() * (SCORE_PENALTY * loss_factor)
+    return (grad + pull).to(grad.dtype)
 
 
 def limit(parameter: Tensor, grad: Tensor, low: Number, high: Number) -> Tensor:

@@ -106,7 +106,8 @@ class SpeechEncoder(nn.Module):
 
         lengths = None if lengths is None else lengths.clamp(0, frames)
         # A row without a frame still needs a key to attend to, or its softmax would be NaN.
-        output, stacks = self.encoder(x, None if lengths is None else lengths.clamp(min=1), draws)
+        zipformer = self.encoder if draws is None or draws.zipformer is None else draws.zipformer
+        output, stacks = zipformer(x, None if lengths is None else lengths.clamp(min=1), draws)
         return Encoded(output, lengths, stacks, features)
 
     def _mask(self, computed: Tensor, masking: Masking) -> Tensor:

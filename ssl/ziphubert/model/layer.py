@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from ziphubert.model.attention import AttentionWeights, NonlinAttention, SelfAttention
 from ziphubert.model.config import StackConfig
+from ziphubert.model.fusion import fusable
 from ziphubert.model.primitives import SWOOSH_L, SWOOSH_R, BiasNorm, Bypass, SwooshLinear, masked
 from ziphubert.model.schedules import (
     FEED_FORWARD_DROPOUT,
@@ -55,11 +56,17 @@ class Convolution(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         value, gate = self.in_proj(x).chunk(2, dim=2)
-        gated = masked(value * self.balancer1(gate, context).sigmoid(), context.valid)
+        gated = _gated(value, self.balancer1(gate, context), context.valid)
         mixed = self.whiten(self.balancer2(self.depthwise_conv(gated), context), context)
         return self.out_proj(mixed, context)
 
 
+@fusable
+def _gated(value: Tensor, gate: Tensor, valid: Tensor | None) -> Tensor:
+    return masked(value * gate.sigmoid(), valid)
+
+
+@fusable
 def _add(x: Tensor, term: Tensor, keep: Tensor | None) -> Tensor:
     return x + term if keep is None else torch.addcmul(x, term, keep)
 

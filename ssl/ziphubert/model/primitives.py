@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ziphubert.model.fusion import fusable
 from ziphubert.model.schedules import BYPASS_MINIMUM, Scheduled
 from ziphubert.model.sites import Context, Drop, Limiter
 
@@ -63,6 +64,22 @@ def _dropped(x: Tensor, keep: Tensor | None, dtype: torch.dtype) -> Tensor:
     return (x if keep is None else x.mul_(keep)).to(dtype)
 
 
+@fusable
+def _activate(x: Tensor, keep: Tensor | None, swoosh: Swoosh) -> Tensor:
+    return _dropped(swoosh.value(x.float()), keep, x.dtype)
+
+
+@fusable
+def _activate_again(
+    x: Tensor, grad: Tensor, keep: Tensor | None, swoosh: Swoosh
+) -> tuple[Tensor, Tensor]:
+    """The result of `_activate`, and from its gradient that of `x`."""
+    hidden, slope = (
+        _dropped(part, keep, x.dtype) for part in swoosh.value_and_derivative(x.float())
+    )
+    return hidden, slope.mul_(grad)
+
+
 class _SwooshLinear(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -70,16 +87,14 @@ class _SwooshLinear(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(x, weight, keep)
         ctx.swoosh = swoosh
-        return F.linear(_dropped(swoosh.value(x.float()), keep, x.dtype), weight, bias)
+        return F.linear(_activate(x, keep, swoosh), weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
         x, weight, keep = ctx.saved_tensors
         rows = grad.flatten(0, -2)
-        parts = ctx.swoosh.value_and_derivative(x.float())
-        hidden, slope = (_dropped(part, keep, x.dtype) for part in parts)
-        grad_weight = rows.T @ hidden.flatten(0, -2)
-        return (rows @ weight).view_as(x).mul_(slope), grad_weight, rows.sum(0), None, None
+        hidden, grad_x = _activate_again(x, (rows @ weight).view_as(x), keep, ctx.swoosh)
+        return grad_x, rows.T @ hidden.flatten(0, -2), rows.sum(0), None, None
 
 
 class BiasNorm(nn.Module):
@@ -91,7 +106,12 @@ class BiasNorm(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         gain = self.limiter(self.log_scale, context).exp() * x.shape[-1] ** 0.5
-        return x * (gain / torch.linalg.vector_norm(x - self.bias, dim=-1, keepdim=True))
+        return _normalise(x, self.bias, gain)
+
+
+@fusable
+def _normalise(x: Tensor, bias: Tensor, gain: Tensor) -> Tensor:
+    return x * (gain / torch.linalg.vector_norm(x - bias, dim=-1, keepdim=True))
 
 
 class Bypass(nn.Module):
@@ -107,7 +127,12 @@ class Bypass(nn.Module):
         scale = self.scale_min(self.bypass_scale, context)
         if self.skip_rate is not None:
             scale = masked(scale, self.skip_rate(context))
-        return torch.lerp(before, after, scale)
+        return _mix(before, after, scale)
+
+
+@fusable
+def _mix(before: Tensor, after: Tensor, scale: Tensor) -> Tensor:
+    return torch.lerp(before, after, scale)
 
 
 def masked(x: Tensor, keep: Tensor | None) -> Tensor:

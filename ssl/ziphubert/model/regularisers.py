@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 
 import torch
 from torch import Tensor, nn
@@ -36,6 +37,10 @@ class Regularisers:
         self.idle: set[Whiten] = set()
         self.metrics: dict[str, float] = {}  # the latest of each Whiten site, for logging
         self._widths = [drop.width for drop in self.drops]
+        for drop, column in zip(self.drops, accumulate(self._widths, initial=0), strict=False):
+            drop.slot = column
+        for row, gate in enumerate(self.gates):
+            gate.slot = row
         self._drop_of_column = torch.repeat_interleave(torch.tensor(self._widths)).to(self.device)
 
     def draw(

@@ -33,7 +33,7 @@ class Context(NamedTuple):
 class Drop(nn.Module):
     """A multiplier that is 0 with probability `rate`, drawn per utterance and channel."""
 
-    slot: int  # see `tensor_draws.Layout`
+    slot: int  # its first column in `Tables.keep`
 
     def __init__(self, rate: Scheduled, width: int = 1, *, rescale: bool = False) -> None:
         super().__init__()
@@ -62,7 +62,7 @@ class GradientSite(nn.Module):
     """The identity, whose backward pass changes the gradient when the site fires."""
 
     prob: Scheduled
-    slot: int  # see `tensor_draws.Layout`
+    slot: int  # its row in `Tables.numbers`
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         if context.draws is None or not x.requires_grad:
@@ -112,8 +112,8 @@ class Whiten(GradientSite):
         return (value_at(self.whitening_limit, batch_count),)
 
     def adjust(self, firing: Firing) -> tuple[Tensor, Tensor]:
-        limit = firing.bounds[0]
-        adjusted, metric = gradients.whiten(*firing.pooled(), self.groups, limit, self.strength)
+        bounds = firing.bounds[:1]
+        adjusted, metric = gradients.whiten(*firing.pooled(), self.groups, bounds, self.strength)
         return adjusted.reshape_as(firing.grad), metric
 
 
@@ -121,10 +121,8 @@ class ScorePenalty(GradientSite):
     prob = 0.1
 
     def adjust(self, firing: Firing) -> tuple[Tensor, None]:
-        scores, valid = firing.x, firing.valid  # [rows, heads, queries, keys]
-        if valid is not None:
-            scores = scores * (valid & valid.mT)[:, None]
-        return gradients.penalise_scores(scores, firing.grad, firing.loss_factor), None
+        x, grad, valid, _, loss_factor = firing
+        return gradients.penalise_scores(x, grad, valid, loss_factor), None
 
 
 class Limiter(GradientSite):

@@ -11,14 +11,10 @@ from ziphubert.model.draws import Draws
 from ziphubert.model.layer import Layer
 from ziphubert.model.primitives import Bypass, masked, valid_frames
 from ziphubert.model.schedules import layer_drop
-from ziphubert.model.sites import Context, Drop
+from ziphubert.model.sites import Context, Drop, SiteDraws
 
 POSITION_DROPOUT = 0.15
 FEATURE_DROP = 0.125
-
-
-def _without_draws(layer: nn.Module, x: Tensor, table: Tensor, valid: Tensor | None) -> Tensor:
-    return layer(x, table, Context(valid=valid))
 
 
 class Stack(nn.Module):
@@ -33,21 +29,23 @@ class Stack(nn.Module):
         )
 
     def forward(
-        self, x: Tensor, lengths: Tensor | None, coins: Tensor | None, draws: Draws | None
+        self,
+        x: Tensor,
+        lengths: Tensor | None,
+        table: Tensor,
+        coins: Tensor | None,
+        draws: SiteDraws | None,
     ) -> Tensor:
-        frames = x.shape[1]
-        valid = None if lengths is None else valid_frames(lengths, frames)
-        table = position_table(position_offsets(frames, x.device), self.config.pos_dim)
-        if draws is not None:
-            table = draws.dropout(table, POSITION_DROPOUT)
+        context = Context(draws, None if lengths is None else valid_frames(lengths, x.shape[1]))
         keep = None if coins is None else self._feature_mask(coins)
         x = masked(x, keep)
-        run = _without_draws if draws is None else draws.through
         for layer in self.layers:
             if self.config.checkpoint_activations and torch.is_grad_enabled():
-                x = checkpoint(run, layer, x, table, valid, use_reentrant=False)
+                x = checkpoint(
+                    layer, x, table, context, use_reentrant=False, preserve_rng_state=False
+                )
             else:
-                x = run(layer, x, table, valid)
+                x = layer(x, table, context)
             x = masked(x, keep)
         return x
 
@@ -88,10 +86,15 @@ class DownsampledStack(nn.Module):
         self.out_combiner = Bypass(config.encoder_dim[number])
 
     def forward(
-        self, x: Tensor, lengths: Tensor | None, coins: Tensor | None, draws: Draws | None
+        self,
+        x: Tensor,
+        lengths: Tensor | None,
+        table: Tensor,
+        coins: Tensor | None,
+        draws: SiteDraws | None,
     ) -> Tensor:
         groups = None if lengths is None else (lengths + self.factor - 1) // self.factor
-        slow = self.encoder(self.downsample(x, lengths), groups, coins, draws)
+        slow = self.encoder(self.downsample(x, lengths), groups, table, coins, draws)
         group_of_frame = torch.arange(x.shape[1], device=x.device) // self.factor
         return self.out_combiner(x, slow.index_select(1, group_of_frame), Context(draws))
 
@@ -99,7 +102,7 @@ class DownsampledStack(nn.Module):
 class Zipformer(nn.Module):
     def __init__(self, config: ZipformerConfig) -> None:
         super().__init__()
-        self.widths = config.encoder_dim
+        self.config, self.widths = config, config.encoder_dim
         self.encoders = nn.ModuleList(
             (Stack if factor == 1 else DownsampledStack)(config, number)
             for number, factor in enumerate(config.downsampling_factor)
@@ -110,11 +113,32 @@ class Zipformer(nn.Module):
         self, x: Tensor, lengths: Tensor | None = None, draws: Draws | None = None
     ) -> tuple[Tensor, list[Tensor]]:
         """The output and each stack's, all at the input's frame rate."""
+        return self.run_stacks(x, lengths, self.position_tables(x.shape[1], x.device, draws), draws)
+
+    def position_tables(
+        self, frames: int, device: torch.device, draws: Draws | None, padded: int | None = None
+    ) -> list[Tensor]:
+        """Each stack's. Widened for a `padded` number of frames, they keep their dropout."""
+        tables = []
+        for factor in self.config.downsampling_factor[: len(self.encoders)]:
+            own = (frames + factor - 1) // factor
+            table = position_table(position_offsets(own, device), self.config.pos_dim)
+            if draws is not None:
+                table = draws.dropout(table, POSITION_DROPOUT)
+            if padded is not None:
+                margin = (padded + factor - 1) // factor - own
+                table = F.pad(table, (0, 0, margin, margin))
+            tables.append(table)
+        return tables
+
+    def run_stacks(
+        self, x: Tensor, lengths: Tensor | None, tables: list[Tensor], draws: SiteDraws | None
+    ) -> tuple[Tensor, list[Tensor]]:
         coins = self.feature_mask(Context(draws))
         outputs = []
-        for stack, width in zip(self.encoders, self.widths, strict=True):
+        for stack, width, table in zip(self.encoders, self.widths, tables, strict=True):
             # Negative padding cuts channels off.
-            x = stack(F.pad(x, (0, width - x.shape[2])), lengths, coins, draws)
+            x = stack(F.pad(x, (0, width - x.shape[2])), lengths, table, coins, draws)
             outputs.append(x)
 
         # Each output channel comes from the last stack that has it.

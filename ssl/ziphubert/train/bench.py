@@ -70,7 +70,7 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
 
 def peak_memory(device: torch.device) -> int:
     if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
+        return torch.cuda.max_memory_reserved(device)  # what recordings use is not "allocated"
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
@@ -89,7 +89,7 @@ class Workload:
         dtype = choose_dtype(config.precision, self.device)
         self.stepper = Stepper(model, Ranks(self.device), dtype)
         if config.compile:
-            self.stepper.compile([(config.rows, self.frames)])
+            self.stepper.compile()
         self.parameters = list(model.parameters())
         self.next_batch()
 
@@ -150,7 +150,9 @@ def measure(config: BenchConfig) -> Measurement:
         forward_backward_seconds=pass_seconds,
         update_seconds=update_seconds,
         audio_seconds_per_second=work.batch.seconds / (pass_seconds + update_seconds),
-        saved_activation_bytes=saved_bytes(work.forward_backward, work.parameters),
+        saved_activation_bytes=saved_bytes(
+            lambda: work.forward_backward(eager=True), work.parameters
+        ),
         peak_memory_bytes=memory,
         product_flops_per_second=flops / pass_seconds,
         peak_flops_per_second=peak_flops(device, dtype),

@@ -1,64 +1,65 @@
-"""`--compile`: the Zipformer's layers, which make nearly all of a step's operator calls.
+"""Compiling the fusable functions and the optimiser's update with torch.compile.
 
-Compiling a layer at a time lets one compilation serve a whole stack, and lets DDP share a layer's
-gradients while the layers below it still compute theirs. The front end is a few dozen large
-products that reuse their memory in ways that the compiler would undo.
+They are small and take any size, so a few compilations serve all layers and all batches.
 """
 
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.fx.experimental import _config as shape_config
 
-from ziphubert.data.batching import COMPILED_SHAPES
 from ziphubert.errors import UserError
-from ziphubert.model.draws import Draws, HostDraws
-from ziphubert.model.tensor_draws import Layout, TensorDraws, run_layer
-from ziphubert.train.task import Batch, Shape
 
 BACKEND: str | Callable[..., Any] = "inductor"
-MAX_GRAPHS = 256  # torch's limit of 8 is for one function, and ours has one per stack and shape
+_TRACING = {
+    "recompile_limit": 64,  # torch's 8 are too few for all types and layouts
+    "optimize_ddp": False,
+    "specialize_int": True,
+    "specialize_float": True,
+    "force_parameter_static_shapes": False,
+}
 
 
-def compile_whole(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """As one graph, for fixed sizes."""
-    compiled = torch.compile(function, backend=BACKEND, fullgraph=True, dynamic=False)
+def compile_whole(function: Callable[..., Any], *, dynamic: bool = False) -> Callable[..., Any]:
+    """As one graph."""
+    compiled = torch.compile(function, backend=BACKEND, fullgraph=True, dynamic=dynamic)
 
-    def run(*arguments: Any) -> Tensor:
+    def run(*arguments: Any) -> Any:
         try:
-            # Under DDP torch would cut a large layer's graph at the gradient buckets.
-            with torch._dynamo.config.patch(recompile_limit=MAX_GRAPHS, optimize_ddp=False):
+            with ExitStack() as stack:
+                stack.enter_context(torch._dynamo.config.patch(_TRACING))
+                # Sizes that happen to be equal at first need not stay so.
+                stack.enter_context(shape_config.patch(use_duck_shape=False))  # type: ignore[attr-defined]
                 return compiled(*arguments)
         except torch._dynamo.exc.ShortenTraceback as error:  # the base of the backend's failures
             cause = " ".join(str(error).splitlines()[:2])
             raise UserError(
                 f"torch could not compile the model ({cause}). It needs a C++ compiler, and "
-                "Triton on a GPU. --compile 0 trains without; within an epoch, keep its "
-                f"--batch-shapes ({COMPILED_SHAPES} by default)"
+                "Triton on a GPU. --compile 0 trains without"
             ) from error
 
     return run
 
 
-class CompiledLayers:
-    """A graph for each stack and each of `shapes`. Any other batch runs eagerly.
+@cache
+def compile_fusable(function: Callable[..., Any]) -> Callable[..., Any]:
+    compiled = compile_whole(function, dynamic=True)
 
-    Symbolic sizes would not do: Inductor pins the number of frames in the backward pass, and then
-    compiles again for every length.
-    """
+    def run(x: Tensor, *others: Any) -> Any:
+        return compiled(*(_plain(argument, x.device) for argument in (x, *others)))
 
-    def __init__(self, model: nn.Module, shapes: Collection[Shape]) -> None:
-        self.layout, self.shapes = Layout(model), shapes
-        self._run = compile_whole(run_layer)
+    return run
 
-    @contextmanager
-    def drawing(self, batch: Batch, host: HostDraws) -> Iterator[Draws]:
-        """Draws that lead through the compiled layers, for a forward and a backward pass."""
-        if batch.tensors["mask"].shape not in self.shapes:
-            yield host
-            return
-        draws = TensorDraws(host, self.layout, self._run)
-        yield draws
-        draws.report()
+
+def _plain(argument: Any, device: torch.device) -> Any:
+    """Without what would make torch compile again: a view's base, or a changing number."""
+    if type(argument) is tuple:
+        numbers = (n if torch.is_tensor(n) else torch.full((), n, device=device) for n in argument)
+        return tuple(_plain(number, device) for number in numbers)
+    if isinstance(argument, Tensor) and not (argument.requires_grad and torch.is_grad_enabled()):
+        return argument.detach()
+    return argument

@@ -79,6 +79,10 @@ class LogConfig:
     tensorboard: bool = setting(True, "write TensorBoard events")
 
 
+def compile_setting() -> bool:
+    return setting(False, "fuse kernels with torch.compile, and on a GPU replay CUDA graphs")
+
+
 @dataclass(frozen=True)
 class LoopConfig:
     exp_dir: Path = setting(MISSING, "folder for checkpoints, logs and metrics")
@@ -89,16 +93,13 @@ class LoopConfig:
     schedule_offset: float = setting(0.0, "batch_count that the schedules start from", low=0)
     seed: int = setting(42, "seed of all randomness", low=0, high=2**32, change="never")
     num_workers: int = setting(2, "loader processes per rank", low=0)
+    compile: bool = compile_setting()
     batches: BatchConfig = section(BatchConfig)
     learning_rate: Eden = section(Eden)
     precision: PrecisionConfig = section(PrecisionConfig)
     checkpoints: CheckpointConfig = section(CheckpointConfig)
     guard: GuardConfig = section(GuardConfig)
     logging: LogConfig = section(LogConfig)
-
-
-def compile_setting() -> bool:
-    return setting(False, "compile the Zipformer's layers and the optimiser with torch.compile")
 
 
 def preset_setting() -> str:
@@ -125,7 +126,6 @@ class PretrainConfig:
     full_libri: bool = setting(
         True, "of LibriSpeech, use all 960 hours and not only train-clean-100", change="epoch"
     )
-    compile: bool = compile_setting()
     training: LoopConfig = section(LoopConfig)
     model: EncoderConfig = section(EncoderConfig)
     prediction: PredictionConfig = section(PredictionConfig)

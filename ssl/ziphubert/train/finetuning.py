@@ -3,7 +3,7 @@
 import hashlib
 import json
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from ziphubert.asr.scoring import percent
@@ -16,7 +16,7 @@ from ziphubert.train.finetuning_data import UNUSED_CUTS, PaddedSource
 from ziphubert.train.finetuning_loss import TrainableRecogniser
 from ziphubert.train.inherit import run_so_far
 from ziphubert.train.models import StoredModel, open_model
-from ziphubert.train.task import Shape, Source, Sums
+from ziphubert.train.task import Source, Sums
 
 log = logging.getLogger(__name__)
 REPORT_VERSION = 1
@@ -24,7 +24,6 @@ REPORT_VERSION = 1
 
 class Finetuning:
     name = "finetune"
-    compiled_shapes: Collection[Shape] = ()
 
     def __init__(self, config: FinetuneConfig) -> None:
         self.settings = config

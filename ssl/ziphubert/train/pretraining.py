@@ -1,7 +1,6 @@
 """The pretraining task: an encoder learns to predict the labels of masked frames."""
 
 import logging
-from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -9,14 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ziphubert.data.batching import COMPILED_SHAPES
 from ziphubert.data.index import open_split
 from ziphubert.model.hubert import PretrainModel
 from ziphubert.train.config import PretrainConfig
 from ziphubert.train.inherit import run_so_far
 from ziphubert.train.models import StoredModel, open_model
 from ziphubert.train.pretraining_data import CroppedSource, labels_for
-from ziphubert.train.task import Shape, Source, Sums
+from ziphubert.train.task import Source, Sums
 
 log = logging.getLogger(__name__)
 
@@ -25,8 +23,6 @@ class Pretraining:
     name = "pretrain"
 
     def __init__(self, config: PretrainConfig) -> None:
-        if config.compile and not config.crops.batch_shapes:
-            config = replace(config, crops=replace(config.crops, batch_shapes=COMPILED_SHAPES))
         train, dev = (
             open_split(config.manifest_dir, split, full_libri=config.full_libri)
             for split in ("train", "dev")
@@ -35,9 +31,7 @@ class Pretraining:
         classes = config.prediction.num_classes or self.labels.num_clusters
         prediction = replace(config.prediction, num_classes=classes)
         self.settings = replace(config, prediction=prediction, label_rate=self.labels.rate)
-        source = CroppedSource(train, self.labels, config)
-        self.compiled_shapes: Collection[Shape] = source.full_shapes() if config.compile else ()
-        self.train: Source = source
+        self.train: Source = CroppedSource(train, self.labels, config)
         self.dev: Source = CroppedSource(dev, dev_labels, config, training=False)
 
     def build_model(self) -> PretrainModel:

@@ -22,7 +22,7 @@ from ziphubert.model.front_end import EPSILON, standardise
 from ziphubert.model.packing import Packing
 from ziphubert.train.config import PretrainConfig
 from ziphubert.train.takeover import icefall_run
-from ziphubert.train.task import Batch, Shape
+from ziphubert.train.task import Batch
 
 # A longer cut is a recording, not an utterance: it gives an epoch as many crops as fit in it.
 # Where its level is not stored, each is normalised by this much audio around it.
@@ -82,10 +82,6 @@ class CroppedSource:
         batches = batches if training else replace(batches, drop_last=False)
         seed, few = config.training.seed, bool(len(self.lengths))
         self.planner = Planner(visits, self._cropped(sizes), batches, seed, few_sizes=few)
-
-    def full_shapes(self) -> list[Shape]:
-        """With --batch-shapes, those of all batches but an epoch's incomplete one."""
-        return [(self.planner.rows(n), self.front_end.frames(n)) for n in self.lengths.tolist()]
 
     def _cropped(self, samples: np.ndarray) -> np.ndarray:
         if len(self.lengths):

@@ -25,8 +25,8 @@ class TrainingState:
         self.stepper = Stepper(
             task.build_model(), ranks, choose_dtype(config.precision, ranks.device)
         )
-        if task.compiled_shapes and not config.guard.inf_check:
-            self.stepper.compile(task.compiled_shapes)
+        if config.compile and not config.guard.inf_check:
+            self.stepper.compile()
         self.weights = self.stepper.model.state_dict()  # views of the live parameters
         period = config.checkpoints.average_period
         self.average = RunningAverage(self.weights if ranks.leader else {}, period)

@@ -1,7 +1,8 @@
 """One training step. It never waits for the device: skipping and scaling are decided there."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,15 +12,20 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.nn.parallel import DistributedDataParallel
 
 from ziphubert.model.draws import HostDraws
+from ziphubert.model.fusion import fusing
 from ziphubert.model.regularisers import Regularisers
 from ziphubert.model.sites import GradientSite
-from ziphubert.train.compiled import CompiledLayers, compile_whole
+from ziphubert.model.zipformer import Zipformer
+from ziphubert.train.compiled import compile_fusable, compile_whole
 from ziphubert.train.precision import LossScale, autocast
 from ziphubert.train.probes import front_end_peaks
 from ziphubert.train.ranks import Ranks
+from ziphubert.train.recorded import RecordedZipformer
 from ziphubert.train.scaled_adam import ScaledAdam
 from ziphubert.train.status import PendingStatus, StepInput, reduce_together
-from ziphubert.train.task import Batch, Shape, Sums
+from ziphubert.train.task import Batch, Sums
+
+RECORDING_DEVICES = ("cuda",)
 
 
 class Stepper:
@@ -31,16 +37,20 @@ class Stepper:
         self.after_micro_batch: Callable[[], None] = lambda: None
         self._own_rank = (torch.arange(ranks.world) == ranks.rank).to(ranks.device)
         self._own_gradients: list[Tensor] = []  # the sum of each DDP bucket, before it is shared
-        self._compiled: CompiledLayers | None = None
+        self._compiled = False
+        self.recorded: RecordedZipformer | None = None
         self._ddp = None
         if ranks.world > 1:
             self._ddp = DistributedDataParallel(model)
             self._ddp.register_comm_hook(None, self._check_and_share)
 
-    def compile(self, shapes: Collection[Shape]) -> None:
-        """The optimiser, and the layers for batches of these shapes."""
-        self._compiled = CompiledLayers(self.model, shapes)
+    def compile(self) -> None:
+        """Fuse what is fusable and the optimiser's update, and on a GPU record the Zipformer."""
+        self._compiled = True
         self.optimizer.compile(compile_whole)
+        if self.ranks.device.type in RECORDING_DEVICES:
+            (zipformer,) = (part for part in self.model.modules() if isinstance(part, Zipformer))
+            self.recorded = RecordedZipformer(zipformer, self.regularisers, self.dtype)
 
     def _check_and_share(self, _: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
         self._own_gradients.append(bucket.buffer().sum())
@@ -63,13 +73,15 @@ class Stepper:
 
         Hooks on the modules of a layer need `eager`.
         """
-        compiled = None if eager else self._compiled
+        recorded = None if eager else self.recorded
+        draws.zipformer = recorded and partial(recorded, notify=share and self._ddp is not None)
         with ExitStack() as stack:
-            given = stack.enter_context(compiled.drawing(batch, draws)) if compiled else draws
+            if self._compiled and not eager:
+                stack.enter_context(fusing(compile_fusable))
             if self._ddp is not None and not share:
                 stack.enter_context(self._ddp.no_sync())
             with autocast(self.ranks.device, self.dtype):
-                loss, sums = (self._ddp or self.model)(batch.on(self.ranks.device), given)
+                loss, sums = (self._ddp or self.model)(batch.on(self.ranks.device), draws)
             (loss * draws.loss_factor).backward()
         self.after_micro_batch()
         return sums if batch.cut_ids else {name: torch.zeros_like(v) for name, v in sums.items()}

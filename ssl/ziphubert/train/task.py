@@ -1,6 +1,5 @@
 """What the loop needs from a task such as pretraining."""
 
-from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -11,7 +10,6 @@ from torch import Tensor, nn
 from ziphubert.data.plan import Planner
 
 Sums = dict[str, np.ndarray]  # added over frames, batches and ranks; has "loss" and "frames"
-Shape = tuple[int, int]  # rows and frames
 
 
 @dataclass(frozen=True)
@@ -50,7 +48,6 @@ class Task(Protocol):
     settings: Any  # the dataclass of all settings of the command
     train: Source
     dev: Source
-    compiled_shapes: Collection[Shape]  # of the batches that run compiled; none without --compile
 
     def build_model(self) -> nn.Module:
         """A module that maps `(batch tensors, draws)` to the summed loss and the sums to log."""
