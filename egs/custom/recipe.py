@@ -26,7 +26,7 @@ from ziphubert.settings import as_flags
 from ziphubert.train.config import PretrainConfig
 from ziphubert.train.finetuning_config import FinetuneConfig
 
-_VERSION = 1  # of the files in sizing/
+_VERSION = 2  # of the files in sizing/
 
 
 class Custom(Recipe):
@@ -58,7 +58,8 @@ class Custom(Recipe):
         if not taught and "--codebook" in self.options.label_flags:
             return []
         taught = taught or "--teacher" in self.options.label_flags
-        return ["--num-clusters", sizing.count_clusters(self.train.seconds.sum(), taught=taught)]
+        clusters = sizing.count_clusters(self.train.seconds.sum(), taught=taught)
+        return as_flags({"num_clusters": clusters} | ({} if taught else self._features))
 
     def pretrain_flags(self) -> Flags:
         return as_flags(self._sized[3][0])
@@ -84,9 +85,12 @@ class Custom(Recipe):
             preset = self.options.preset or sizing.choose_preset(seconds.sum() / 3600, count_gpus())
             print(f"Measuring the preset {preset} on this device", flush=True)
             device = measure_device(preset, self.processes)
-            return [preset, asdict(device), sizing.size_pretraining(seconds, preset, device)]
+            sized = sizing.size_pretraining(seconds, preset, device)
+            return [preset, asdict(device), sized, sizing.choose_features(preset)]
 
-        self.preset, facts, self._sized[3] = self._remembered(identity(audio), size_pretraining)
+        stored = self._remembered(identity(audio), size_pretraining)
+        # Version 1 has no features: its runs had the published ones.
+        self.preset, facts, self._sized[3], self._features = [*stored, {}][:4]
         device = sizing.Device(**facts)
         forecasts = [
             self._forecast(3, "pretrain" + f"-{n}" * (n > 1), seconds, device)
@@ -123,7 +127,7 @@ class Custom(Recipe):
             write_text(path, json.dumps({"version": _VERSION, "sizing": decide()}, indent=2))
         try:
             stored = json.loads(path.read_text())
-            require(stored["version"] == _VERSION, f"{path}: is of another version; delete it")
+            require(stored["version"] <= _VERSION, f"{path}: is of a later version; delete it")
             return stored["sizing"]
         except (ValueError, LookupError, TypeError):
             raise UserError(f"{path}: is damaged; delete it to size the run again") from None

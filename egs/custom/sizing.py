@@ -41,11 +41,17 @@ class Device:
 
 
 def choose_preset(hours: float, gpus: int) -> str:
+    """With little audio or compute, the mel front end learns more in the same time."""
     if not gpus or hours < 2:
-        return "tiny"
+        return "tiny-mel"
     if hours < 200:
-        return "small"
+        return "small-mel"
     return "large" if hours >= 10_000 and gpus >= 8 else "base"
+
+
+def choose_features(preset: str) -> Settings:
+    """Those of the first labels. The published models keep the published MFCCs."""
+    return {"balanced": True} if _family(preset) in ("tiny", "small") else {}
 
 
 def count_clusters(seconds: float, *, taught: bool) -> int:

@@ -8,7 +8,7 @@ from egs.stages import Stage
 
 
 class Demo(Recipe):
-    default_preset = "tiny"
+    default_preset = "tiny-mel"
 
     def download_stages(self) -> Iterator[Stage]:
         download = self.work / "download"

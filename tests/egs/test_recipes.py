@@ -81,12 +81,13 @@ def run(tmp_path, monkeypatch):
         ziphubert(command[3:])
         return 0, 0
 
-    def run(*flags, memory=10**10):
+    def run(*flags, memory=10**10, preset="tiny"):
         device = Device("CPU", 1, memory, 1_200_000, 1e6, speed=100)
         monkeypatch.setattr(custom, "measure_device", lambda *_: device)
         ran.clear()
         with contextlib.chdir(tmp_path):
-            given = ["--recipe", "custom", "--audio", "audio", "--nproc", "1", "--preset", "tiny"]
+            given = ["--recipe", "custom", "--audio", "audio", "--nproc", "1"]
+            given += ["--preset", preset] if preset else []
             runner.main([*given, "--pretrain-flags", SHORT, "--finetune-flags", SHORT, *flags])
         return " ".join(ran)
 
@@ -170,6 +171,27 @@ def test_labelling_elsewhere_does_not_fix_the_sizing(run, tmp_path, capsys):
     assert run("--stop-stage", "2") == "prepare label"
     assert "Plan for" in capsys.readouterr().out
     assert not (tmp_path / "work/custom/sizing").exists()
+
+
+def test_a_small_corpus_gets_the_mel_front_end_and_balanced_labels(run, tmp_path):
+    write_clips(tmp_path / "audio", 3)
+    assert run("--stop-stage", "3", preset=None) == "prepare label pretrain"
+    work = tmp_path / "work/custom"
+    assert open_model(work / "tiny-mel/pretrain").settings["front_end_type"] == "mel"
+    assert current_codebook(work / "manifests/labels")["features"] == "balanced-mfcc"
+
+
+def test_a_run_sized_by_version_1_goes_on_with_its_preset_and_labels(run, tmp_path, monkeypatch):
+    write_clips(tmp_path / "audio", 3)
+    with monkeypatch.context() as patch:
+        patch.setattr(custom.sizing, "choose_preset", lambda *_: "tiny")
+        patch.setattr(custom.sizing, "choose_features", lambda _: {})
+        assert run("--stop-stage", "3", preset=None) == "prepare label pretrain"
+    (path,) = tmp_path.glob("work/custom/sizing/*.json")
+    path.write_text(
+        json.dumps({"version": 1, "sizing": json.loads(path.read_text())["sizing"][:3]})
+    )
+    assert run("--stop-stage", "3", preset=None) == ""
 
 
 def test_flags_that_conflict_show_before_any_training(run, tmp_path):

@@ -24,7 +24,13 @@ def loop_config(preset, command, sized):
 
 @pytest.mark.parametrize(
     ("hours", "gpus", "preset"),
-    [(500, 0, "tiny"), (1, 8, "tiny"), (50, 1, "small"), (500, 1, "base"), (6e4, 8, "large")],
+    [
+        (500, 0, "tiny-mel"),
+        (1, 8, "tiny-mel"),
+        (50, 1, "small-mel"),
+        (500, 1, "base"),
+        (6e4, 8, "large"),
+    ],
 )
 def test_the_model_follows_the_corpus_and_the_device(hours, gpus, preset):
     assert sizing.choose_preset(hours, gpus) == preset
