@@ -66,9 +66,11 @@ def _step() -> tuple[float, float]:
 
 
 def _memory() -> tuple[int, int]:
-    from ziphubert.train.bench import peak_memory, saved_bytes
+    from ziphubert.train.bench import Workload, peak_memory, saved_bytes
 
     peak = peak_memory(_workload.device)
+    if isinstance(_workload, Workload):
+        _workload.drop_recordings()
     return saved_bytes(_workload.forward_backward, _workload.parameters), peak
 
 
@@ -103,7 +105,7 @@ def main() -> None:
     print("| | Forward + backward | Update | Saved activations | Peak memory |\n|-|-|-|-|-|")
     for name, (seconds, update, saved, peak) in results.items():
         print(
-            f"| {name} | {seconds:.2f} s | {update:.2f} s | {saved / 1e6:,.0f} MB "
+            f"| {name} | {seconds:.3g} s | {update:.3g} s | {saved / 1e6:,.0f} MB "
             f"| {peak / 1e6:,.0f} MB |"
         )
     for name in list(results)[1:]:

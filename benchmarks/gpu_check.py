@@ -17,7 +17,7 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 # Other files of the suite import audio libraries.
 TESTS = [f"tests/model/test_{name}.py" for name in ("vectors", "fast_paths", "compiling")]
-TESTS += ["tests/train/test_optimiser_vectors.py", "tests/gpu"]
+TESTS += ["tests/train/test_optimiser_vectors.py", "tests/train/test_recorded.py", "tests/gpu"]
 PARTS = "tests,bench,profile"
 
 

@@ -1,5 +1,7 @@
 """`--compile` and `--batch-shapes` in whole runs."""
 
+from contextlib import contextmanager, nullcontext
+
 import pytest
 import torch
 from torch._inductor.exc import TritonMissing
@@ -16,9 +18,11 @@ from runs import (
     pretrain,
     run,
 )
+from ziphubert.cli.arguments import parse
 from ziphubert.errors import UserError
-from ziphubert.train import compiled
-from ziphubert.train.config import CheckpointConfig
+from ziphubert.train import compiled, recorded, step
+from ziphubert.train.bench import Workload
+from ziphubert.train.config import BenchConfig, CheckpointConfig
 from ziphubert.train.experiment import Experiment
 from ziphubert.train.rewind import Rewind
 from ziphubert.train.scaled_adam import ScaledAdam
@@ -74,6 +78,26 @@ def test_two_ranks_share_the_gradients_of_their_recordings(corpus, tmp_path):
     assert_ranks_agree(fast, 2)
     assert all(entry["recordings"] for entry in journal(fast))
     assert_close_training(fast, tmp_path / "eager")
+
+
+@pytest.mark.parametrize("flag", ["--use-bf16=1", "--checkpoint-activations=1"])
+def test_nothing_compiles_within_a_recording(monkeypatch, graphs, flag):
+    class Recorder:
+        def __init__(self, device):
+            self.trial, self.cut = nullcontext, str
+
+        @contextmanager
+        def recording(self, label):
+            with torch.compiler.set_stance("fail_on_recompile"):
+                yield []
+
+    monkeypatch.setattr(step, "RECORDING_DEVICES", ("cpu",))
+    monkeypatch.setattr(recorded, "Recorder", Recorder)
+    flags = ["--preset=tiny", "--rows=3", "--seconds=1", "--compile=1", *ONE_STACK]
+    flags += ["--encoder-unmasked-dim=16", "--feedforward-dim=24", flag]
+    work = Workload(parse(BenchConfig, list(map(str, flags)), prog="", description=""))
+    work.forward_backward()
+    assert len(graphs) > 10 and work.stepper.recorded.recordings
 
 
 @pytest.mark.parametrize("error", [OSError("Cannot find a compiler"), TritonMissing(None)])

@@ -17,6 +17,7 @@ from ziphubert.data.audio import SAMPLE_RATE
 from ziphubert.errors import require
 from ziphubert.model.hubert import PretrainModel
 from ziphubert.train.config import BenchConfig
+from ziphubert.train.cuda_graphs import release_memory
 from ziphubert.train.precision import choose_dtype, dtype_name
 from ziphubert.train.pretraining_data import masked_batch
 from ziphubert.train.ranks import Ranks, local_device
@@ -106,6 +107,11 @@ class Workload:
         self.stepper.backward(self.batch, draws, eager=eager)
         self.whitening = draws.metrics
 
+    def drop_recordings(self) -> None:
+        """An unrecorded pass needs as much memory again."""
+        self.stepper.recorded = None
+        release_memory()
+
     def update(self) -> None:
         self.stepper.optimizer.step(1e-4)
 
@@ -141,6 +147,7 @@ def measure(config: BenchConfig) -> Measurement:
         statistics.median(x[config.warmup :]) for x in (passes, updates)
     )
     memory = peak_memory(device)
+    work.drop_recordings()
     flops = product_flops(lambda: work.forward_backward(eager=True))
     threads = f"CPU, {torch.get_num_threads()} threads"
     return Measurement(

@@ -1,5 +1,6 @@
 """Recording a run of GPU work as a chain of CUDA graphs, some of which a replay may leave out."""
 
+import gc
 import math
 import warnings
 from collections.abc import Callable, Hashable, Iterator
@@ -10,6 +11,11 @@ from torch import Tensor
 
 Piece = tuple[Hashable, Callable[[], None]]  # a label, and what replays the piece
 HEADROOM = 1.25
+
+
+def release_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 class Recorder:
@@ -28,6 +34,7 @@ class Recorder:
     @contextmanager
     def trial(self) -> Iterator[None]:
         """Work within it runs in the recordings' memory, where a replay may overwrite it."""
+        release_memory()  # the allocator does not do so itself while it fills a pool
         with self._own_stream(), torch.cuda.use_mem_pool(self._pool):
             yield
 
