@@ -14,10 +14,10 @@ from egs.custom.device import count_gpus, measure_device
 from egs.custom.forecast import Forecast, check_disk
 from egs.custom.kept_cuts import kept_cuts
 from egs.options import Options
-from egs.recipe import METRICS, Flags, Recipe
+from egs.recipe import LABELS, METRICS, Flags, Recipe
 from egs.stages import Stage, identity
 
-from ziphubert.cli.arguments import parse
+from ziphubert.cli.arguments import check_flags, parse
 from ziphubert.data.summary import length
 from ziphubert.errors import UserError, require
 from ziphubert.export.config import ExportConfig
@@ -26,7 +26,7 @@ from ziphubert.settings import as_flags
 from ziphubert.train.config import PretrainConfig
 from ziphubert.train.finetuning_config import FinetuneConfig
 
-_VERSION = 2  # of the files in sizing/
+_VERSION = 1  # of the files in sizing/
 
 
 class Custom(Recipe):
@@ -55,11 +55,21 @@ class Custom(Recipe):
         return self._kept
 
     def label_flags(self, *, taught: bool) -> Flags:
-        if not taught and "--codebook" in self.options.label_flags:
+        given = check_flags("label", shlex.split(self.options.label_flags))
+        if given.get("codebook") and not taught:
             return []
-        taught = taught or "--teacher" in self.options.label_flags
+        taught = taught or bool(given.get("teacher"))
         clusters = sizing.count_clusters(self.train.seconds.sum(), taught=taught)
-        return as_flags({"num_clusters": clusters} | ({} if taught else self._features))
+        return ["--num-clusters", clusters, *["--balanced", 1] * (not taught and self._balances())]
+
+    def _balances(self) -> bool:
+        """Labels keep their kind on any device, as new ones would start the training afresh."""
+        from ziphubert.labels.features import BALANCED
+        from ziphubert.labels.store import current_codebook
+
+        if (self.manifests / "labels" / LABELS).exists():
+            return current_codebook(self.manifests / "labels").get("features") == BALANCED
+        return sizing.is_small(self.preset)
 
     def pretrain_flags(self) -> Flags:
         return as_flags(self._sized[3][0])
@@ -76,21 +86,24 @@ class Custom(Recipe):
         """So that a mistake in them shows before any training."""
         flags = ["MODEL", "--out", "OUT", "--format", "onnx"]
         flags += shlex.split(self.options.export_flags)
-        parse(ExportConfig, flags, prog="ziphubert export", description=None)
+        export = parse(ExportConfig, flags, prog="ziphubert export", description=None)
+        require(
+            export.format != "icefall" or not self.preset.endswith("-mel"),
+            f"icefall has no log-mel front end: for --format icefall, give --preset "
+            f"{self.preset.removesuffix('-mel')}",
+        )
 
     def _size(self) -> None:
         seconds, audio = self.train.seconds, (self.train.audio, self.options.preset)
 
         def size_pretraining() -> list:
-            preset = self.options.preset or sizing.choose_preset(seconds.sum() / 3600, count_gpus())
+            preset = self.options.preset or self._inherited_preset()
+            preset = preset or sizing.choose_preset(seconds.sum() / 3600, count_gpus())
             print(f"Measuring the preset {preset} on this device", flush=True)
             device = measure_device(preset, self.processes)
-            sized = sizing.size_pretraining(seconds, preset, device)
-            return [preset, asdict(device), sized, sizing.choose_features(preset)]
+            return [preset, asdict(device), sizing.size_pretraining(seconds, preset, device)]
 
-        stored = self._remembered(identity(audio), size_pretraining)
-        # Version 1 has no features: its runs had the published ones.
-        self.preset, facts, self._sized[3], self._features = [*stored, {}][:4]
+        self.preset, facts, self._sized[3] = self._remembered(identity(audio), size_pretraining)
         device = sizing.Device(**facts)
         forecasts = [
             self._forecast(3, "pretrain" + f"-{n}" * (n > 1), seconds, device)
@@ -118,6 +131,14 @@ class Custom(Recipe):
         if self.options.stop_stage >= 3:
             print(check_disk(forecasts, self.work), end="\n\n", flush=True)
 
+    def _inherited_preset(self) -> str | None:
+        """That of the model which pretraining starts from, whose settings must suit it."""
+        from ziphubert.train.models import open_model
+
+        given = check_flags("pretrain", shlex.split(self.options.pretrain_flags))
+        model = given.get("pretrained_dir")
+        return open_model(model).settings.get("preset") if model else None
+
     def _remembered(self, name: str, decide: Callable[[], object]) -> Any:
         """Decided once for the same data, so that a run resumes as it began, on any device."""
         path = self.work / "sizing" / f"{name}.json"
@@ -127,7 +148,7 @@ class Custom(Recipe):
             write_text(path, json.dumps({"version": _VERSION, "sizing": decide()}, indent=2))
         try:
             stored = json.loads(path.read_text())
-            require(stored["version"] <= _VERSION, f"{path}: is of a later version; delete it")
+            require(stored["version"] == _VERSION, f"{path}: is of another version; delete it")
             return stored["sizing"]
         except (ValueError, LookupError, TypeError):
             raise UserError(f"{path}: is damaged; delete it to size the run again") from None

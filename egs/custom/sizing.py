@@ -49,9 +49,9 @@ def choose_preset(hours: float, gpus: int) -> str:
     return "large" if hours >= 10_000 and gpus >= 8 else "base"
 
 
-def choose_features(preset: str) -> Settings:
-    """Those of the first labels. The published models keep the published MFCCs."""
-    return {"balanced": True} if _family(preset) in ("tiny", "small") else {}
+def is_small(preset: str) -> bool:
+    """Smaller than the published models."""
+    return _family(preset) in ("tiny", "small")
 
 
 def count_clusters(seconds: float, *, taught: bool) -> int:

@@ -181,17 +181,30 @@ def test_a_small_corpus_gets_the_mel_front_end_and_balanced_labels(run, tmp_path
     assert current_codebook(work / "manifests/labels")["features"] == "balanced-mfcc"
 
 
-def test_a_run_sized_by_version_1_goes_on_with_its_preset_and_labels(run, tmp_path, monkeypatch):
+@pytest.mark.parametrize("small_at_first", [False, True])
+def test_labels_keep_their_kind_when_the_choice_changes(run, tmp_path, monkeypatch, small_at_first):
     write_clips(tmp_path / "audio", 3)
-    with monkeypatch.context() as patch:
-        patch.setattr(custom.sizing, "choose_preset", lambda *_: "tiny")
-        patch.setattr(custom.sizing, "choose_features", lambda _: {})
-        assert run("--stop-stage", "3", preset=None) == "prepare label pretrain"
-    (path,) = tmp_path.glob("work/custom/sizing/*.json")
-    path.write_text(
-        json.dumps({"version": 1, "sizing": json.loads(path.read_text())["sizing"][:3]})
-    )
-    assert run("--stop-stage", "3", preset=None) == ""
+    monkeypatch.setattr(custom.sizing, "is_small", lambda _: small_at_first)
+    assert run("--stop-stage", "2") == "prepare label"
+    monkeypatch.setattr(custom.sizing, "is_small", lambda _: not small_at_first)
+    assert run("--stop-stage", "3") == "pretrain"
+
+
+def test_a_starting_model_brings_its_preset_and_may_teach(run, tmp_path):
+    write_clips(tmp_path / "audio", 3)
+    run("--stop-stage", "3")
+    (tmp_path / "l.toml").write_text('teacher = "work/custom/tiny/pretrain"')
+    flags = ["--pretrain-flags", f"{SHORT} --pretrained-dir work/custom/tiny/pretrain"]
+    flags += ["--label-flags", "--config l.toml", "--work-dir", "next", "--stop-stage", "3"]
+    assert run(*flags, preset=None) == "prepare label pretrain"
+    assert open_model(tmp_path / "next/tiny/pretrain").settings["feature_grad_mult"] == 0.1
+
+
+def test_an_export_that_the_mel_model_lacks_is_refused_before_training(run, tmp_path):
+    write_clips(tmp_path / "audio", 3)
+    with pytest.raises(UserError, match=r"give --preset tiny$"):
+        run("--export-flags", "--format icefall", preset=None)
+    assert not list(tmp_path.rglob("*.pt"))
 
 
 def test_flags_that_conflict_show_before_any_training(run, tmp_path):

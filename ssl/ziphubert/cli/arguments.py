@@ -43,14 +43,13 @@ def parse(cls: type[T], argv: Sequence[str], *, prog: str, description: str | No
     return settings.build(cls, values)
 
 
-def check_flags(command: str, argv: Sequence[str]) -> None:
-    """The names and the single values of some flags, long before their command can run."""
+def check_flags(command: str, argv: Sequence[str]) -> dict[str, Any]:
+    """The values of some flags, checked one by one long before their command can run."""
     cls = importlib.import_module(f"ziphubert.cli.{command}").Settings
     argv = [*_positional_names(cls), *argv]
     values = _given_values(cls, argv, prog=f"ziphubert {command}", description=None)
-    for field in settings.leaves(cls):
-        if field.name in values:
-            settings.plain_value(field, values[field.name])
+    given = [field for field in settings.leaves(cls) if field.name in values]
+    return {field.name: settings.plain_value(field, values[field.name]) for field in given}
 
 
 def _given_values(
