@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from ziphubert.cli.arguments import parse
+from ziphubert.cli.ending import skipping_finalisation
 from ziphubert.cli.main import tune_allocator
 from ziphubert.data.audio import FRAME_HOP, SAMPLE_RATE
 from ziphubert.data.plan import Planner, batch_lengths
@@ -84,4 +85,5 @@ def main(argv: list[str]) -> int:
 
 if __name__ == "__main__":
     tune_allocator()
-    sys.exit(main(sys.argv[1:]))
+    with skipping_finalisation():
+        sys.exit(main(sys.argv[1:]))

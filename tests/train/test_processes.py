@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 from contextlib import ExitStack
 from pathlib import Path
@@ -203,3 +204,27 @@ def test_a_worker_that_is_stuck_does_not_keep_a_finished_run_alive(corpus, exp):
     assert "Done after 2 steps" in runs.run(
         corpus, exp, "--max-steps", 2, "--num-workers", 1, fault=fault
     )
+
+
+def test_a_finished_run_succeeds_though_a_thread_of_gloo_is_still_busy(corpus, exp):
+    flags, script = (
+        runs.arguments(corpus, exp, "--max-steps", 1),
+        runs.ROOT / "tests/late_thread.py",
+    )
+    with runs.started(runs.torchrun(2), flags, exp, script=script) as process:
+        assert "Done after 1 steps" in finish(process)
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [("pass", 0), ("sys.exit()", 0), ("sys.exit(143)", 143), ("sys.exit('why')", 1), ("1 / 0", 1)],
+)
+def test_a_rank_keeps_its_status_its_output_and_its_exit_handlers(ending, status):
+    program = (
+        "import atexit, sys\n"
+        "from ziphubert.cli.ending import skipping_finalisation\n"
+        f"with skipping_finalisation(): atexit.register(print, 'last', end=''); {ending}"
+    )
+    env = os.environ | {"WORLD_SIZE": "2"}
+    done = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True)
+    assert (done.returncode, done.stdout, bool(done.stderr)) == (status, "last", status == 1)

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Sequence
 
 from ziphubert.cli.arguments import parse
+from ziphubert.cli.ending import skipping_finalisation
 from ziphubert.errors import UserError, require
 from ziphubert.train.signals import exit_with_parent
 
@@ -30,6 +31,7 @@ COMMANDS = {
 }
 
 
+@skipping_finalisation()
 def main(argv: Sequence[str] | None = None) -> None:
     command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if command in ("-h", "--help"):
